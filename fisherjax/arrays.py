@@ -1,0 +1,125 @@
+"""What counts as an array: NumPy, JAX, lists of numbers, and data frame columns."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Number
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+
+from fisherjax.errors import DataError, name_rows
+
+PyTree: TypeAlias = Any
+Array: TypeAlias = jax.Array | np.ndarray
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """A column that holds no usable numbers. `reason` continues a sentence about it."""
+
+    reason: str
+    length: int
+    rows: tuple[int, ...] = ()
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is a placeholder of `jit`, `vmap` or `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def nan_unless(ok: Array, value: jax.Array) -> jax.Array:
+    """`value`, or NaN. A product makes the derivatives NaN too, where a select would give 0."""
+    return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
+
+
+def leaf_name(path: jax.tree_util.KeyPath, root: str) -> str:
+    """`layer.w` or `layers[0]`, starting with `root` when the path starts with no name."""
+    name = ""
+    for entry in path:
+        key = next(getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a))
+        name += f".{key}" if isinstance(key, str) else f"[{key}]"
+    return name[1:] if name.startswith(".") else root + name
+
+
+def as_arrays(tree: PyTree) -> PyTree:
+    """The pytree with every kind of array as NumPy or JAX, and data frames as dicts of columns.
+
+    Numbers keep their type, and are copied only if they must be. Other leaves are untouched.
+    """
+    return jax.tree.map(_convert, tree, is_leaf=lambda node: _list_shape(node) is not None)
+
+
+def _list_shape(node: object) -> tuple[int, ...] | None:
+    """The shape of a rectangular nest of lists of scalars, or None for anything else."""
+    if type(node) is not list:
+        return None
+    if all(issubclass(t, Number | np.generic | str | None) for t in set(map(type, node))):
+        return (len(node),)
+    shapes = {() if _is_scalar(item) else _list_shape(item) for item in node}
+    shape = shapes.pop()
+    return None if shapes or shape is None else (len(node), *shape)
+
+
+def _is_scalar(item: object) -> bool:
+    return isinstance(item, Number) or getattr(item, "shape", None) == ()
+
+
+def _convert(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array | Number | np.generic | str):
+        return leaf
+    if isinstance(leaf, list | range):
+        return jnp.asarray(leaf) if _holds_tracers(leaf) else _numbers(np.asarray(leaf))
+    if isinstance(leaf, np.ndarray):
+        return _numbers(leaf)
+    try:
+        native = nw.from_native(leaf, allow_series=True, pass_through=True)
+    except nw.exceptions.DuplicateError as error:
+        raise DataError(f"A data frame repeats a column name. Rename one. {error}") from error
+    if isinstance(native, nw.LazyFrame):
+        raise DataError("A lazy data frame has no rows yet. Collect it first.")
+    if isinstance(native, nw.DataFrame):
+        # Unlike a dict, an OrderedDict keeps its order as a pytree.
+        return OrderedDict((name, _column(native.get_column(name))) for name in native.columns)
+    if isinstance(native, nw.Series):
+        return _column(native)
+    return _numbers(np.asarray(leaf)) if hasattr(leaf, "__array__") else leaf
+
+
+def _holds_tracers(items: list[Any] | range) -> bool:
+    return not set(map(type, items)) <= {float, int, bool} and is_traced(items)
+
+
+def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
+    kind = series.dtype
+    if kind in (nw.Categorical, nw.Enum):
+        return Unusable("is categorical: pass its integer codes", len(series))
+    if kind == nw.List:
+        return _numbers(np.asarray(series.to_list(), dtype=object))
+    if (kind.is_integer() or kind == nw.Boolean) and series.null_count():
+        # As floats with NaN these would no longer work as indices or masks.
+        rows = np.flatnonzero(series.is_null().to_numpy())
+        reason = f"has a missing value in {name_rows(rows)}: drop or fill such rows"
+        return Unusable(reason, len(series), tuple(rows))
+    return _numbers(series.to_numpy())
+
+
+def _numbers(array: np.ndarray) -> Any:
+    """`array` in a type that JAX accepts, with NaN for what is missing."""
+    if array.dtype.names:
+        return OrderedDict((name, _numbers(array[name])) for name in array.dtype.names)
+    if array.dtype == object:
+        kinds = set(map(type, array.flat))
+        if all(issubclass(t, Number | np.bool_ | Decimal | None) for t in kinds):
+            array = np.array(array.tolist())
+            array = array.astype(float) if array.dtype == object else array
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+        length = len(array) if array.ndim else 1
+        return Unusable(f"holds {array.dtype} values: encode them as numbers", length)
+    if np.ma.is_masked(array):
+        array = np.where(np.ma.getmaskarray(array), np.nan, np.asarray(array))
+    native = float if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    return np.asarray(array, dtype=native)

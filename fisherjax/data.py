@@ -1,0 +1,153 @@
+"""Responses, covariates and weights as arrays that line up."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import narwhals as nw
+import numpy as np
+
+from fisherjax.arrays import Array, PyTree, Unusable, as_arrays, is_traced, leaf_name
+from fisherjax.errors import DataError, listing, name_rows
+
+
+@dataclass(frozen=True)
+class Data:
+    """The leaves of `(y,)` or `(y, x)`. Nothing is widened or copied until a chunk is read."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]  # an array, or an `_Unreadable` in its place
+    labels: tuple[str, ...]
+    responses: int  # how many of the leaves belong to y
+
+    @property
+    def numeric(self) -> list[int]:
+        return [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _Unreadable)]
+
+    def arguments(self, values: Sequence[jax.Array]) -> tuple[PyTree, ...]:
+        """The user's arguments, with `values` for the numeric leaves."""
+        replaced = dict(zip(self.numeric, values, strict=True))
+        return self.treedef.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(self.leaves))
+
+    def count_rows(self) -> int:
+        """The length that all leaves share."""
+        lengths: dict[int, str] = {}
+        for label, leaf in zip(self.labels, self.leaves, strict=True):
+            shape = leaf.shape
+            if not shape:
+                raise DataError(
+                    f"{label} is a single value, but data need a leading axis of observations. "
+                    "Pass an array with one entry for each row, or let the function close over it."
+                )
+            lengths.setdefault(shape[0], label)
+        if len(lengths) > 1:
+            found = listing([f"{label} has {n:,}" for n, label in lengths.items()])
+            raise DataError(
+                f"The data differ in their number of rows: {found}. "
+                "Put observations on the leading axis of every array."
+            )
+        if not any(lengths):
+            raise DataError("The data have no rows. Pass at least one observation.")
+        return next(iter(lengths))
+
+
+class _Unreadable:
+    """Stands in for a column without numbers, and raises if the model does anything with it.
+
+    A dummy tracer would not do: `tracer == "treated"` is silently False.
+    """
+
+    def __init__(self, label: str, column: Unusable) -> None:
+        self.shape = (column.length,)
+        self._error = DataError(f"The model reads {label}, which {column.reason}.", column.rows)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise self._error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+_ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"]
+_PROTOCOLS = "eq ne lt le gt ge neg abs invert bool int float index hash str len iter getitem"
+for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()]:
+    setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
+_Unreadable.__array__ = _Unreadable.__jax_array__ = _Unreadable._refuse  # type: ignore[attr-defined]
+
+
+def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
+    """Gather `y` and `x`. The weights are only checked for their pandas index."""
+    given = {"y": y} if x is None else {"y": y, "x": x}
+    _require_one_index({**given, "weights": weights})
+    trees = {root: as_arrays(tree) for root, tree in given.items()}
+    labels, leaves = [], []
+    for root, tree in trees.items():
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            labels.append(leaf_name((jax.tree_util.DictKey(root), *path), root))
+            leaves.append(_leaf(labels[-1], leaf))
+    treedef = jax.tree.structure(tuple(trees.values()))
+    return Data(treedef, tuple(leaves), tuple(labels), len(jax.tree.leaves(trees["y"])))
+
+
+def _leaf(label: str, leaf: Any) -> Any:
+    if isinstance(leaf, Unusable):
+        return _Unreadable(label, leaf)
+    if isinstance(leaf, np.ndarray | jax.Array):
+        return leaf
+    if isinstance(leaf, Number | np.number | np.bool_):
+        return np.asarray(leaf)
+    raise DataError(
+        f"{label} is a {type(leaf).__name__}, not an array. "
+        "Pass arrays, lists of numbers, data frames or their columns."
+    )
+
+
+def _require_one_index(given: dict[str, PyTree]) -> None:
+    """Rows are matched by position, which is not what differing pandas indexes mean."""
+    is_pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
+    leaves = jax.tree.leaves_with_path(given, is_leaf=_is_plain_list)
+    indexes = [(path, leaf.index) for path, leaf in leaves if any(f(leaf) for f in is_pandas)]
+    for path, index in indexes[1:]:
+        first_path, first = indexes[0]
+        if len(index) == len(first) and not index.equals(first):
+            raise DataError(
+                f"{leaf_name(first_path, '')} and {leaf_name(path, '')} have different pandas "
+                "indexes, so their rows may not belong together. Align them with .loc or "
+                ".reindex, or use .to_numpy() to match rows by position."
+            )
+
+
+def _is_plain_list(node: object) -> bool:
+    return isinstance(node, list) and bool(node) and isinstance(node[0], Number | list)
+
+
+def read_weights(weights: Any, n: int) -> Array:
+    """One weight for each of `n` observations. Traced values are checked as they are used."""
+    array = as_arrays(list(weights) if isinstance(weights, tuple) else weights)
+    if isinstance(array, Unusable):
+        raise DataError(f"weights {array.reason}.", array.rows)
+    if getattr(array, "shape", None) != (n,) or jnp.iscomplexobj(array):
+        found = f"shape {array.shape}" if hasattr(array, "shape") else f"a {type(array).__name__}"
+        raise DataError(
+            f"weights must hold one real number for each of the {n:,} rows, but got {found}."
+        )
+    if is_traced(array):
+        return array
+    array = np.asarray(array)
+    if not (array.min() >= 0 and array.max() < np.inf):
+        rows = np.flatnonzero(~valid_weights(array))
+        raise DataError(
+            f"weights are negative, infinite or missing in {name_rows(rows)}. "
+            "A weight counts how often a row occurs: use 0 to leave a row out.",
+            rows,
+        )
+    return array
+
+
+def valid_weights(weights: Any) -> Any:
+    return (weights >= 0) & (weights < np.inf)

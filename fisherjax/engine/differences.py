@@ -1,0 +1,150 @@
+"""Checks of automatic derivatives against differences, for functions that are not plainly smooth."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree
+from fisherjax.engine.fold import Chunk
+from fisherjax.engine.passes import Pass, Rows
+from fisherjax.engine.program import Op
+from fisherjax.engine.trace import Likelihood
+from fisherjax.precision import full_products
+
+# Multiples of the usual step. Both signs, since at a kink only one side can agree.
+_STEPS = (1, -1, 1e-2, -1e-2, 1e2, -1e2, 1e-4, -1e-4, 1e4, -1e4, 1e-6, 1e5, 1e7)
+_MATERIAL = 0.05  # the share of the change in the score that kinks may account for
+
+
+class Line(NamedTuple):
+    """The parameters `theta + t * direction`."""
+
+    theta: Any
+    consts: list[Any]
+    scale: Any  # of each parameter: about the standard error from one observation
+
+    @property
+    def direction(self) -> jax.Array:
+        """Fixed, but with no relation between its entries that a model could share."""
+        rng, p = np.random.default_rng(0), self.theta.size
+        generic = rng.choice([-1, 1], p) * rng.uniform(0.5, 1, p) / np.sqrt(p)
+        return self.scale * generic.astype(self.theta.dtype)
+
+
+@jax.jit
+def natural_scale(theta: jax.Array, diagonal: jax.Array, count: jax.Array) -> jax.Array:
+    """Each parameter's scale, from the diagonal of the information in `count` observations."""
+    size = jnp.maximum(jnp.abs(theta), 1)
+    scale = jnp.minimum(jnp.sqrt(count / jnp.abs(diagonal)), 1e6 * size)
+    return jnp.where(jnp.abs(diagonal) > 0, scale, size).astype(theta.dtype)
+
+
+def _iterates(op: Op) -> bool:
+    return "while" in {op.name, *op.contains}
+
+
+@dataclass(frozen=True)
+class Differences(Pass):
+    """Gives the number of rows whose derivatives along a line no step size confirms."""
+
+    def start(self, line: Line) -> jax.Array:
+        return jnp.zeros((), int)
+
+    def step(self, line: Line, state: jax.Array, chunk: Chunk) -> jax.Array:
+        return state + jnp.sum(self.flags(line, chunk).any(axis=1) & chunk.mask)
+
+    def flags(self, line: Line, chunk: Chunk) -> jax.Array:
+        """(rows, observations in a row), by the trapezoid rule over a short step."""
+        (data, weights), n = chunk.rows, len(chunk.mask)
+        eps, direction = float(jnp.finfo(self.dtype).eps), line.direction
+        # An adaptive solver's derivative is only as good as its tolerance.
+        rtol = min(eps ** (1 / 4) * (30 if any(map(_iterates, self.likelihood.suspects)) else 1), 0.05)
+        steps = jnp.array((0, *_STEPS), self.dtype) * eps ** (1 / 3)
+
+        def jet(t: jax.Array, row: list[Any]) -> jax.Array:
+            f = self.likelihood.near(line.theta, row, line.consts)
+            along = self.modes.jet(lambda t: f(line.theta + t * direction), t, self.order)
+            return along.reshape(self.order + 1, -1)
+
+        jets = jax.vmap(jet, (None, 0), out_axes=1, axis_size=n)
+        width = self.likelihood.value.size if self.modes.forward else 1
+        counts = True if weights is None else (weights != 0).reshape(n, width, -1).any(axis=2)
+
+        # Step 0 is the origin, so that the function is compiled only once.
+        def attempt(state: PyTree) -> PyTree:
+            i, origin, doubtful = state
+            here = jets(steps[i], data)
+            origin = jnp.where(i == 0, here, origin)
+            # What is not finite is not this check's to report.
+            judged = jnp.isfinite(origin).all(axis=0) & counts
+            size = jnp.where(judged, jnp.abs(origin[1:]), 0)
+            typical = size.mean(axis=(1, 2), keepdims=True)
+            error = (here - origin)[:-1] / steps[i] - (here + origin)[1:] / 2
+            agrees = jnp.abs(error) <= rtol * (size + typical) + eps ** (1 / 2)
+            return i + 1, origin, doubtful & judged & ~agrees
+
+        shape = (self.order + 1, n, width)
+        state = 0, jnp.zeros(shape, self.dtype), jnp.ones((self.order, n, width), bool)
+        state = jax.lax.while_loop(lambda s: s[2].any() & (s[0] < len(steps)), attempt, state)
+        return state[2].any(axis=0)
+
+
+def may_have_kinks(likelihood: Likelihood) -> bool:
+    """Whether the score can jump at a place that depends on y.
+
+    At other kinks, such as those of a ReLU, the jump has mean zero and the Hessian misses nothing
+    on average. At these it misses a point mass: all of a Laplace location's information.
+    """
+    from_y = likelihood.program.downstream(likelihood.responses)
+    return any(op.outputs[0] in from_y and not _iterates(op) for op in likelihood.suspects)
+
+
+@partial(jax.jit, static_argnums=0)
+def kinked(likelihood: Likelihood, line: Line, sample: Rows) -> jax.Array:
+    """For each parameter, whether its score changes by jumps that the Hessian does not see.
+
+    Compares the change in the score across a stretch of the line with the integral of the Hessian.
+    For a continuous score the gap closes as the grid is refined. For jumps it stays.
+    """
+    theta, modes, direction = line.theta, likelihood.modes(2), line.direction
+
+    def total(moved: jax.Array) -> tuple[jax.Array, None]:
+        def term(row: list[Any], w: jax.Array) -> jax.Array:
+            return jnp.sum(w * likelihood.near(theta, row, line.consts)(moved))
+
+        return jax.vmap(term)(*sample).sum(), None
+
+    def gap(reach: jax.Array, panels: jax.Array) -> jax.Array:
+        def node(i: jax.Array, sums: PyTree) -> PyTree:
+            at = theta + reach * (2 * i / panels - 1).astype(theta.dtype) * direction
+            score, product, _ = modes.hessian_product(modes.gradient(total), at)
+            end = (i == panels).astype(theta.dtype) - (i == 0)
+            weight = reach * (2 - jnp.abs(end)) / panels
+            return sums[0] + end * score, sums[1] + weight * product(direction)
+
+        change, integral = jax.lax.fori_loop(0, panels + 1, node, (jnp.zeros_like(theta),) * 2)
+        size = jnp.max(line.scale * (jnp.abs(change) + jnp.abs(integral)))
+        rounding = jnp.sqrt(jnp.finfo(theta.dtype).eps) * jnp.sum(sample.weights)
+        return line.scale * (change - integral) / (size + rounding)
+
+    def refine(state: PyTree) -> PyTree:
+        reach, panels, previous, _ = state
+        now = gap(reach, panels)
+        left_domain = ~jnp.isfinite(now).all()
+        now = jnp.where(left_domain, 0, now)
+        more = jnp.where(left_domain, reach > 1e-4, (jnp.abs(now) > _MATERIAL).any() & (panels < 512))
+        stays = jnp.abs(now - previous) < jnp.abs(now) / 4
+        return (
+            jnp.where(left_domain, reach / 4, reach),
+            jnp.where(left_domain, 8, 4 * panels),
+            jnp.where(more | stays, now, 0),
+            more,
+        )
+
+    with full_products(theta.dtype):
+        state = jnp.asarray(0.5, theta.dtype), jnp.asarray(8), jnp.zeros_like(theta), True
+        return jnp.abs(jax.lax.while_loop(lambda s: s[3], refine, state)[2]) > _MATERIAL

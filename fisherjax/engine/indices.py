@@ -1,0 +1,120 @@
+"""Indices from the data that are negative or too large, which JAX would wrap or clamp."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import GatherScatterMode
+
+from fisherjax.engine.branches import Conditions, conditions, holds
+from fisherjax.engine.primitives import ELEMENTWISE, MOVES
+from fisherjax.engine.program import Op, Program, Var
+
+# An index, and the largest valid value: a number, or one for each entry of its last axis.
+Bound = tuple[Var, int | tuple[int, ...]]
+
+
+def from_data(program: Program, data: Iterable[Var]) -> set[Var]:
+    """What is computed from the values of the data. Counting a mask makes no such index."""
+    return program.downstream(data, lambda op, var: var.dtype != bool)
+
+
+def check_indices(program: Program, data: Iterable[Var]) -> Program:
+    """The same function, but NaN if it uses an index from `data` that is out of range.
+
+    An index in a branch that is not selected is not used: `where(g > 0, alpha[g - 1], 0)` is fine.
+    Each check is an operation named `outside`, whose first input is the index.
+    """
+    tainted = from_data(program, data)
+    needs = conditions(program, program.ops, _aligned)
+    checks = []
+    for op in program.ops:
+        for index, last in _bounds(program, op):
+            if index in tainted:
+                shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
+                need = tuple(c for c in needs[op] if c.predicate.shape in ((), shape))
+                inputs = (index, *(c.predicate for c in need))
+                run, flag = partial(_outside, last, need), Var(shape, np.dtype(bool))
+                checks.append(Op("outside", run, inputs, (flag,), {"last": last}))
+    if not checks:
+        return program
+    flags = tuple(check.outputs[0] for check in checks)
+    poisons = {
+        var: Op("poison", _poison, (var, *flags), (Var(var.shape, var.dtype),))
+        for var in program.outputs
+        if var.inexact
+    }
+    outputs = tuple(poisons[v].outputs[0] if v in poisons else v for v in program.outputs)
+    return Program(program.inputs, (*program.ops, *checks, *poisons.values()), outputs)
+
+
+def _aligned(op: Op, var: Var, predicate: Var) -> bool:
+    keeps_order = op.name in ELEMENTWISE or op.name in ("broadcast_in_dim", "reshape", "squeeze")
+    is_index = op.name == "gather" and var is op.inputs[1]
+    return not predicate.shape or (var.size == predicate.size and (keeps_order or is_index))
+
+
+def _outside(last: Any, need: Conditions, index: Any, *predicates: Any) -> list[jax.Array]:
+    if isinstance(last, tuple):
+        columns = [(index[..., i] < 0) | (index[..., i] > end) for i, end in enumerate(last)]
+        return [jnp.any(jnp.stack(columns), axis=0) & holds(need, predicates)]
+    return [((index < 0) | (index > last)) & holds(need, predicates)]
+
+
+def _poison(value: jax.Array, *flags: jax.Array) -> list[jax.Array]:
+    wrong = jnp.stack([jnp.any(flag) for flag in flags]).any()
+    return [value + jnp.where(wrong, jnp.nan, 0).astype(value.dtype)]
+
+
+def _bounds(program: Program, op: Op) -> Iterator[Bound]:
+    """The indices that `op` uses, first as the user wrote them and then as JAX passes them on."""
+    for index, last in _operands(program, op):
+        yield from _unwrapped(program, index)
+        yield index, last
+
+
+def _operands(program: Program, op: Op) -> Iterator[Bound]:
+    shape = op.inputs[0].shape if op.inputs else ()
+    if op.name in ("dynamic_slice", "dynamic_update_slice"):
+        window = op.params.get("slice_sizes") or op.inputs[1].shape
+        starts = op.inputs[len(op.inputs) - len(shape) :]
+        yield from ((i, n - w) for i, n, w in zip(starts, shape, window, strict=True))
+    elif op.name == "gather" and not _is_deliberate(op):
+        axes = op.params["dimension_numbers"].start_index_map
+        if axes:
+            yield op.inputs[1], tuple(shape[a] - op.params["slice_sizes"][a] for a in axes)
+    elif op.name.startswith("scatter"):
+        axes = op.params["dimension_numbers"].scatter_dims_to_operand_dims
+        if axes:
+            yield op.inputs[1], tuple(shape[a] - 1 for a in axes)
+    elif op.name == "cond" and (clamp := program.made_by(op.inputs[0], "clamp")):  # lax.switch
+        yield clamp.inputs[1], len(op.params["branches"]) - 1
+
+
+def _is_deliberate(gather: Op) -> bool:
+    """Whether the user asked for `mode="clip"`, or gave a `fill_value`."""
+    fill = gather.params["fill_value"]
+    if gather.params["mode"] == GatherScatterMode.FILL_OR_DROP and fill is not None:
+        # The default is NaN, or an extreme of the integer type.
+        return bool(abs(fill) < 2**31 - 1 or np.isinf(fill)) and gather.outputs[0].dtype != bool
+    return gather.params["mode"] == GatherScatterMode.CLIP
+
+
+def _unwrapped(program: Program, index: Var) -> Iterator[Bound]:
+    """Each `i` in the `where(i < 0, i + n, i)` by which jax.numpy made `index`."""
+    if move := program.made_by(index, *MOVES):
+        for var in move.inputs:
+            yield from _unwrapped(program, var)
+    elif (wrap := program.made_by(index, "select_n")) and len(wrap.inputs) == 3:
+        negative, raw, shifted = wrap.inputs
+        test, add = program.made_by(negative, "lt"), program.made_by(shifted, "add")
+        if test and add and test.inputs[0] is raw is add.inputs[0]:
+            n = add.inputs[1].constant
+            while narrowed := program.made_by(raw, "convert_element_type"):
+                if not jnp.issubdtype(narrowed.inputs[0].dtype, jnp.integer):
+                    break
+                raw = narrowed.inputs[0]
+            yield raw, np.iinfo(np.int32).max if n is None or n.shape else int(n) - 1

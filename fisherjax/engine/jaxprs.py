@@ -1,0 +1,219 @@
+"""From a jaxpr to a `Program`, and back for the bodies of loops."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from fisherjax.engine.primitives import SMOOTH_RULES
+from fisherjax.engine.program import Op, Program, Var, cast
+from fisherjax.precision import retyped
+
+# The parameter that holds the body, for calls that are inlined and for control flow.
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+_BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+_DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
+_PLAIN_MATHEMATICS = tuple(
+    str(Path(jax.__file__).parent / "_src" / folder) for folder in ("scipy", "numpy", "nn", "ops")
+)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """The equations and the constants of an open or a closed jaxpr."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def nested(value: object) -> Iterator[Any]:
+    """The jaxprs in the parameters of an equation."""
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        yield opened(value)[0]
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from nested(item)
+
+
+def jax_function(eqn: JaxprEqn) -> str | None:
+    """The name of the function that `eqn` calls, if it is plain mathematics of JAX's own."""
+    body = eqn.params.get("call_jaxpr") or eqn.params.get("jaxpr")
+    if body is None or eqn.primitive.name not in ("jit", "custom_jvp_call"):
+        return None
+    info = opened(body)[0].debug_info
+    return info.func_name if (info.func_filename or "").startswith(_PLAIN_MATHEMATICS) else None
+
+
+def fingerprint(value: Any) -> Any:
+    """A hashable value that is equal for two parameters of an equation only if they act alike."""
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        jaxpr, consts = opened(value)
+        return structure(jaxpr), fingerprint(consts)
+    if isinstance(value, tuple | list):
+        return tuple(map(fingerprint, value))
+    if isinstance(value, dict):
+        # A derivative rule is a new thunk in every trace: see `has_foreign_rules`.
+        return tuple((k, fingerprint(v)) for k, v in value.items() if k != "out_trees")
+    if hasattr(value, "call_wrapped"):
+        return value.debug_info.func_src_info
+    if isinstance(value, jax.core.Tracer):
+        return object()
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    if isinstance(value, float | complex) or (hasattr(value, "__array__") and not callable(value)):
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()  # bytes tell 0.0 from -0.0, and match NaN
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return value
+
+
+def structure(jaxpr: Any) -> Any:
+    """The fingerprint of a jaxpr, with its literals and nested constants but not its own."""
+    number = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+    types = tuple((var.aval.shape, var.aval.dtype) for var in number)
+
+    def refer(atom: Any) -> Any:
+        if isinstance(atom, Literal):
+            return atom.aval.dtype, fingerprint(atom.val)
+        return number[atom]
+
+    eqns = []
+    for eqn in jaxpr.eqns:
+        eqns.append((eqn.primitive, fingerprint(eqn.params), *map(refer, eqn.invars)))
+        number.update((var, (len(eqns), i)) for i, var in enumerate(eqn.outvars))  # type: ignore[misc]
+    return types, tuple(eqns), tuple(map(refer, jaxpr.outvars))
+
+
+def has_foreign_rules(jaxpr: Any) -> bool:
+    """Whether some derivative comes from Python code that the jaxpr does not show."""
+    return any(map(_is_foreign, jaxpr.eqns))
+
+
+def _is_foreign(eqn: JaxprEqn) -> bool:
+    if any(hasattr(value, "call_wrapped") for value in eqn.params.values()):
+        return jax_function(eqn) is None
+    return any(map(has_foreign_rules, nested(eqn.params)))
+
+
+def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
+    """Inline calls, merge repeated operations, drop unused ones, and make every float `dtype`.
+
+    With `hoist`, the constants of `closed` become its last inputs.
+    """
+    ops: dict[Any, Op] = {}
+    literals: dict[Any, Var] = {}
+
+    def new(aval: Any, value: Any = None) -> Var:
+        kind = retyped(aval.dtype, dtype)
+        if value is not None and not isinstance(value, jax.Array):
+            value = np.asarray(value, aval.dtype)
+        return Var(aval.shape, kind, None if value is None else cast(value, kind))
+
+    def inline(jaxpr: Any, consts: Sequence[Var], args: Sequence[Var]) -> list[Var]:
+        env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(atom: Any) -> Var:
+            if not isinstance(atom, Literal):
+                return env[atom]
+            key = atom.aval.dtype, fingerprint(atom.val)
+            return literals.setdefault(key, new(atom.aval, atom.val))
+
+        for eqn in jaxpr.eqns:
+            name, inputs = _name(eqn), tuple(map(read, eqn.invars))
+            outputs: Sequence[Var]
+            if name in _CALLS:
+                body, values = opened(eqn.params[_CALLS[name]])
+                outputs = inline(body, constants(body, values), inputs)
+            elif name == "convert_element_type" and (
+                inputs[0].dtype == retyped(eqn.params["new_dtype"], dtype)
+            ):
+                outputs = inputs
+            else:
+                same = eqn if _is_foreign(eqn) else (name, fingerprint(eqn.params), inputs)
+                if same not in ops:
+                    ops[same] = _op(eqn, inputs, tuple(new(v.aval) for v in eqn.outvars), dtype)
+                outputs = ops[same].outputs
+            env.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def constants(jaxpr: Any, values: Sequence[Any]) -> list[Var]:
+        return [new(var.aval, value) for var, value in zip(jaxpr.constvars, values, strict=True)]
+
+    jaxpr, values = opened(closed)
+    args = [new(var.aval) for var in jaxpr.invars]
+    consts = constants(jaxpr, [None] * len(values) if hoist else values)
+    outputs = inline(jaxpr, consts, args)
+    inputs = (*args, *consts) if hoist else tuple(args)
+    return Program(inputs, tuple(ops.values()), ()).part(inputs, outputs)
+
+
+def _name(eqn: JaxprEqn) -> str:
+    function = jax_function(eqn)
+    return function if function in SMOOTH_RULES else eqn.primitive.name
+
+
+def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
+    """The names of the operations in a box, and the number of values that they compute."""
+    names: set[str] = set()
+    work = 0
+    if _name(eqn) not in SMOOTH_RULES:
+        for inner in (e for jaxpr in nested(eqn.params) for e in jaxpr.eqns):
+            inner_names, inner_work = _inside(inner)
+            names |= inner_names | {_name(inner)}
+            work += inner_work + sum(getattr(var.aval, "size", 0) for var in inner.outvars)
+    return frozenset(names - _CALLS.keys()), work * eqn.params.get("length", 1)
+
+
+def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype: np.dtype) -> Op:
+    params = dict(eqn.params)
+    # A box, and what reads bits or leaves JAX, keeps the types that it was traced with.
+    name = eqn.primitive.name
+    rigid = any(nested(params)) or "bitcast" in name or "callback" in name or "ffi" in name
+    if not rigid:
+        params |= {k: retyped(params[k], dtype) for k in _DTYPES if params.get(k) is not None}
+    run = partial(_bind, eqn, params, rigid, outputs)
+    return Op(_name(eqn), run, inputs, outputs, params, *_inside(eqn), eqn)
+
+
+def _bind(
+    eqn: JaxprEqn, params: dict[str, Any], rigid: bool, outputs: Sequence[Var], *args: Any
+) -> list[Any]:
+    if rigid:
+        args = tuple(cast(arg, var.aval.dtype) for arg, var in zip(args, eqn.invars, strict=True))
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
+    results = result if eqn.primitive.multiple_results else [result]
+    return [cast(value, var.dtype) for value, var in zip(results, outputs, strict=True)]
+
+
+def rewrite_bodies(
+    op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var]], Program]
+) -> Op:
+    """`op` with `rewrite(body, operands)` for each body, if it is control flow.
+
+    Solvers from other libraries, known by their own derivative rules, are left as they are.
+    """
+    if op.name not in _BODIES or _is_foreign(op.eqn):
+        return op
+    added: set[str] = set()
+
+    def rewritten(closed: Any) -> Any:
+        invars, outvars = opened(closed)[0].invars, opened(closed)[0].outvars
+        # In every kind of control flow, the body's inputs are the last of the operands.
+        program = rewrite(flatten(closed, dtype), op.inputs[len(op.inputs) - len(invars) :])
+        added.update(name for inner in program.ops for name in (inner.name, *inner.contains))
+
+        def body(*args: Any) -> list[Any]:
+            return [cast(r, v.aval.dtype) for r, v in zip(program(*args), outvars, strict=True)]
+
+        return jax.make_jaxpr(body)(*(var.aval for var in invars))
+
+    bodies = op.params[_BODIES[op.name]]
+    bodies = tuple(map(rewritten, bodies)) if op.name == "cond" else rewritten(bodies)
+    params = {**op.params, _BODIES[op.name]: bodies}
+    run = partial(_bind, op.eqn, params, True, op.outputs)
+    return dataclasses.replace(op, run=run, params=params, contains=op.contains | added)

@@ -1,0 +1,44 @@
+"""What is known about JAX's primitives, by name. An unknown one gets the most careful treatment."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Each output entry is one input entry, or a constant.
+MOVES = _names(
+    "reshape squeeze expand_dims slice transpose broadcast_in_dim concatenate stack unstack "
+    "split rev pad copy convert_element_type"
+)
+LOOKUPS = _names("dynamic_slice gather")
+SUMS = _names("add add_any sub neg reduce_sum cumsum")
+
+# JAX's own functions with a derivative rule that is right wherever it is finite.
+SMOOTH_RULES = _names("logaddexp xlogy xlog1py logit log_ndtr _logsumexp_impl")
+
+_SMOOTH_ELEMENTWISE = (SMOOTH_RULES - {"_logsumexp_impl"}) | _names(
+    "add add_any sub neg mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p "
+    "logistic sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv "
+    "lgamma digamma polygamma real imag conj complex convert_element_type copy select_n"
+)
+ELEMENTWISE = _SMOOTH_ELEMENTWISE | _names("abs max min sign clamp igamma igammac")
+
+# These have all derivatives, in both modes, and need no check. A `select_n` is among them because
+# it is the comparison before it that makes a function piecewise.
+SMOOTH = (
+    MOVES
+    | LOOKUPS
+    | SUMS
+    | SMOOTH_RULES
+    | _SMOOTH_ELEMENTWISE
+    | _names(
+        "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
+        "scan cond poison outside predicates"
+    )
+)
+
+# These have all derivatives too, but only piece by piece.
+PIECEWISE = _names(
+    "abs max min sign clamp reduce_max reduce_min lt le gt ge eq ne and or not floor ceil round "
+    "stop_gradient"
+)

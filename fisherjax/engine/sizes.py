@@ -1,0 +1,51 @@
+"""How much is computed at once, and what is too large to compute at all."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import psutil
+
+from fisherjax.engine.cut import Cut
+from fisherjax.engine.modes import Modes
+from fisherjax.engine.program import total_size
+from fisherjax.errors import SizeError
+
+_MEMORY = 1 << 20  # numbers in flight for one chunk
+
+
+class ChunkShape(NamedTuple):
+    rows: int
+    columns: int  # of a Hessian
+
+
+def chunk_shape(cut: Cut, modes: Modes, order: int, alone: bool) -> ChunkShape:
+    """Enough rows to spread the cost of starting each operation, and few enough to stay in cache."""
+    m, d = total_size(cut.etas), total_size(cut.direct)
+    width = cut.width * (1 if modes.reverse else m + d)
+    columns = int(np.clip(8 * _MEMORY // width, 1, min(m + d, 32))) if order == 2 else 1
+    design = sum(total_size(p.coefficients) for p in cut.predictors)
+    looked_up = total_size(op.outputs[0] for op in cut.lookups)
+    assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d
+    per_row = width * columns + assembly + total_size(cut.likelihood.data)
+    import os
+    if os.environ.get("ROWS"): return ChunkShape(int(os.environ["ROWS"]), columns)
+    if jax.default_backend() != "cpu":
+        return ChunkShape(max(1, 32 * _MEMORY // per_row), columns)
+    rows = np.clip((_MEMORY if alone else _MEMORY // 16) // per_row, 256, 4096 if alone else 2048)
+    rows = max(1, min(rows, 4 * _MEMORY // per_row))
+    return ChunkShape(1 << (int(rows).bit_length() - 1), columns)
+
+
+def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:
+    """Refuse a result of which `copies` would not fit in the device's memory."""
+    size = rows * columns * dtype.itemsize
+    if size < 1 << 26:
+        return
+    stats = jax.local_devices()[0].memory_stats() or {}
+    memory = stats.get("bytes_limit") or psutil.virtual_memory().total
+    if copies * size > memory:
+        raise SizeError(
+            f"A dense {rows:,} x {columns:,} matrix takes {size / 1e9:,.1f} GB, and computing it "
+            f"about {copies} times that, but there are {memory / 1e9:,.1f} GB of memory. {remedy}"
+        )

@@ -1,0 +1,57 @@
+"""What fisherjax raises. Every message names a cause and a remedy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class FisherError(Exception):
+    """A result was refused. `rows` holds the positions of the rows at fault, if there are any."""
+
+    def __init__(self, message: str, rows: ArrayLike = ()) -> None:
+        super().__init__(message)
+        self.rows = np.asarray(rows, dtype=int)
+
+
+class DataError(FisherError):
+    """The responses, covariates or weights cannot be used."""
+
+
+class ParameterError(FisherError):
+    """The parameters, their names or their values cannot be used."""
+
+
+class ModelError(FisherError):
+    """The function cannot be traced, or does not return a finite log-likelihood."""
+
+
+class DerivativeError(FisherError):
+    """A derivative is missing, not finite, or not the slope of the function."""
+
+
+class MatrixError(FisherError):
+    """The matrix is not one for which the question has an answer."""
+
+
+class PrecisionError(FisherError):
+    """The requested floating-point type is not available."""
+
+
+class SizeError(FisherError):
+    """The result would not fit in memory."""
+
+
+class SingularWarning(UserWarning):
+    """The data cannot determine some combination of the parameters."""
+
+
+def listing(items: Sequence[object] | np.ndarray, most: int = 6) -> str:
+    """The first few items, and a count of the rest."""
+    shown = ", ".join(str(item) for item in items[:most])
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def name_rows(rows: np.ndarray, noun: str = "row") -> str:
+    """Positions as a phrase: `row 3`, or `rows 3, 8`."""
+    return f"{noun}{'s' if len(rows) > 1 else ''} {listing(rows)}"

@@ -1,0 +1,106 @@
+"""Scores, and the information in data that were observed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.engine.passes import Information, Scores
+from fisherjax.engine.sizes import require_room
+from fisherjax.information.problem import Problem, bind
+from fisherjax.information.refusals import right_or_refused
+from fisherjax.matrix.fisher import Fisher, evaluated_at
+from fisherjax.models.model import ModelLike
+
+
+def scores(
+    model: ModelLike,
+    params: PyTree,
+    y: PyTree,
+    x: PyTree = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """The gradient of each observation's log-likelihood in the parameters.
+
+    The arguments and errors are those of `observed`.
+
+    Returns:
+        An (n, p) array, whose columns are in the order of `Fisher.names`.
+    """
+    problem = bind(model, params, y, x, None, dtype)
+    problem.require_observations("scores")
+    require_room(
+        problem.observations,
+        problem.theta.size,
+        problem.theta.dtype,
+        copies=2,
+        remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
+    )
+    result, ok = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
+    return right_or_refused(problem, 1, result, ok, _sums_of_squares)
+
+
+def observed(
+    model: ModelLike,
+    params: PyTree,
+    y: PyTree,
+    x: PyTree = None,
+    *,
+    weights: Any = None,
+    dtype: DTypeLike | None = None,
+) -> Fisher:
+    """The observed information: minus the Hessian of the log-likelihood, summed over rows.
+
+    Args:
+        model: `loglik(params, y, x)` for one observation, an `fj.Model` or an `fj.joint`.
+        params: A pytree of real arrays and numbers. Other leaves are passed on unchanged.
+        y: The responses: arrays or data frames with observations on the leading axis.
+        x: The covariates, likewise. Without them the call is `loglik(params, y)`.
+        weights: How many times each row counts. A row of weight 0 may hold anything.
+        dtype: `jnp.float32` opts in to single precision.
+
+    Raises:
+        FisherError: If the result cannot be right. Under `jit`, `vmap` or `grad`, a fault that
+            depends on values gives NaN instead.
+    """
+    return _information(bind(model, params, y, x, weights, dtype), order=2)
+
+
+def empirical(
+    model: ModelLike,
+    params: PyTree,
+    y: PyTree,
+    x: PyTree = None,
+    *,
+    weights: Any = None,
+    dtype: DTypeLike | None = None,
+) -> Fisher:
+    """The empirical information: the outer product of each score with itself, summed over rows.
+
+    It needs only first derivatives, so it is right at kinks. It estimates the expected information
+    only near the estimate of a well-specified model. The arguments are those of `observed`.
+    """
+    problem = bind(model, params, y, x, weights, dtype)
+    problem.require_observations("outer products of scores")
+    return _information(problem, order=1)
+
+
+def _information(problem: Problem, order: int) -> Fisher:
+    p = problem.theta.size
+    remedy = "Move the parameters that you can hold fixed out of params, and close over them."
+    require_room(p, p, problem.theta.dtype, copies=4, remedy=remedy)
+    job = Information(problem.likelihood, order, is_traced(problem.rows.weights))
+    matrix, ok = problem.fold(job, problem.arguments())
+    matrix = right_or_refused(problem, order, matrix, ok, _diagonal)
+    return evaluated_at(matrix, problem.theta, problem.layout)
+
+
+_diagonal = jax.jit(jnp.diagonal)
+
+
+@jax.jit
+def _sums_of_squares(scores: jax.Array) -> jax.Array:
+    return jnp.sum(scores**2, axis=0)

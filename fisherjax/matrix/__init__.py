@@ -1,0 +1,1 @@
+"""The Fisher matrix and its linear algebra."""

@@ -1,0 +1,47 @@
+"""A Fisher matrix as text."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fisherjax.errors import listing
+
+_MOST_ROWS = 40
+
+
+def combination(terms: Mapping[str, float], most: int = 8) -> str:
+    """`a - 2*b`."""
+    text = ""
+    for name, value in list(terms.items())[:most]:
+        size = f"{abs(value):.4g}"
+        text += f" {'-' if value < 0 else '+'} {name if size == '1' else f'{size}*{name}'}"
+    more = f" ... ({len(terms):,} terms)" if len(terms) > most else ""
+    return (text[3:] if text.startswith(" +") else "-" + text[3:]) + more
+
+
+def singular_note(degeneracies: Sequence[Mapping[str, float]]) -> str:
+    directions = listing([f"({combination(terms)})" for terms in degeneracies], most=4)
+    return (
+        f"The information is singular: the data cannot determine the direction {directions}, so "
+        "the standard errors of those parameters are infinite. Remove a redundant parameter, "
+        "centre covariates that are nearly collinear, or add data or a prior."
+    )
+
+
+def table(names: Sequence[str], columns: Mapping[str, np.ndarray]) -> str:
+    """One line for each name, with the middle left out of a long table. NaN is a blank."""
+    shown = list(range(len(names)))
+    if len(shown) > _MOST_ROWS:
+        shown = [*shown[: _MOST_ROWS // 2], -1, *shown[-_MOST_ROWS // 2 :]]
+
+    def cells(i: int) -> list[str]:
+        if i < 0:
+            return ["..."] + [""] * len(columns)
+        return [names[i], *("" if np.isnan(c[i]) else f"{c[i]:.6g}" for c in columns.values())]
+
+    lines = [["parameter", *columns], *map(cells, shown)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]).rstrip()
+        for name, *numbers in lines
+    )

@@ -1,0 +1,106 @@
+"""Parameter pytrees as flat vectors with names."""
+
+import difflib
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, leaf_name
+from fisherjax.errors import ParameterError, listing
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each entry of a flat vector sits in a parameter pytree."""
+
+    treedef: Any
+    labels: tuple[str, ...]
+    shapes: tuple[tuple[int, ...] | None, ...]  # None for a static leaf
+    static: tuple[Any, ...]
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes if shape is not None]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """`sigma`, `beta[2]`, `layer.w[0,1]`: one for each entry."""
+        names = tuple(
+            f"{label}[{','.join(map(str, index))}]" if index else label
+            for label, shape in zip(self.labels, self.shapes, strict=True)
+            if shape is not None
+            for index in np.ndindex(shape)
+        )
+        require_distinct(names)
+        return names
+
+    def unravel(self, flat: Array) -> PyTree:
+        """The pytree that holds `flat`, whose leading batch axes go to every leaf."""
+        if is_traced(flat):
+            pieces = iter(jax.lax.split(flat, self.sizes, axis=flat.ndim - 1))
+        else:  # on the host, where a new shape compiles nothing
+            pieces = iter(np.split(np.asarray(flat), np.cumsum(self.sizes)[:-1], axis=-1))  # type: ignore[arg-type]
+        static = iter(self.static)
+        return self.treedef.unflatten(
+            next(static)
+            if shape is None
+            else _on_device(next(pieces).reshape(flat.shape[:-1] + shape))
+            for shape in self.shapes
+        )
+
+
+def _on_device(array: Array) -> jax.Array:
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
+
+
+def ravel(params: PyTree, dtype: np.dtype) -> tuple[Array, Layout]:
+    """The real leaves of `params` as one vector, in `ravel_pytree`'s order."""
+    paths, treedef = jax.tree.flatten_with_path(as_arrays(params))
+    labels = tuple(leaf_name(path, "theta") for path, _ in paths)
+    leaves = [leaf for _, leaf in paths]
+    shapes = tuple(map(_shape, labels, leaves))
+    real = [leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None]
+    static = tuple(leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is None)
+    layout = Layout(treedef, labels, shapes, static)
+    if not sum(layout.sizes):
+        raise ParameterError(
+            "params holds no real numbers. Pass an array, or a pytree such as {'mu': 0.0}."
+        )
+    xp = jnp if is_traced(real) else np
+    return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout
+
+
+def _shape(label: str, leaf: Any) -> tuple[int, ...] | None:
+    if not isinstance(leaf, Number | np.generic | np.ndarray | jax.Array):
+        return None
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else np.dtype(type(leaf))
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise ParameterError(
+            f"The parameter {label} is complex. Split it into its real and imaginary parts."
+        )
+    return np.shape(leaf) if jnp.issubdtype(dtype, jnp.number) else None  # type: ignore[arg-type]
+
+
+def require_distinct(names: Sequence[str]) -> None:
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        raise ParameterError(f"Several parameters are named {listing(repeated)}. Rename them.")
+
+
+def positions(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Where each of `wanted` stands in `names`."""
+    position = {name: i for i, name in enumerate(names)}
+    for name in wanted:
+        if name not in position:
+            near = difflib.get_close_matches(name, names)
+            hint = f"Did you mean {listing(near)}?" if near else f"The names are {listing(names)}."
+            raise ParameterError(f"There is no parameter named {name}. {hint}")
+    return [position[name] for name in wanted]

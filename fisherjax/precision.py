@@ -1,0 +1,55 @@
+"""The floating-point type of the work: float64, unless the user opts in to float32."""
+
+import contextlib
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from fisherjax.errors import PrecisionError
+
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)
+
+
+def working_dtype(dtype: DTypeLike | None) -> np.dtype:
+    """The type to work in, given the user's `dtype=`."""
+    if dtype is not None and dtype not in (np.dtype("float32"), np.dtype("float64")):
+        raise PrecisionError(f"dtype={dtype!r} is not supported. Use jnp.float64 or jnp.float32.")
+    wanted = np.dtype(np.float64 if dtype is None else dtype)
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise PrecisionError(
+            "JAX has 64 bits switched off, and float32 standard errors can be finite and far "
+            "from right. Unset JAX_ENABLE_X64 or call jax.config.update('jax_enable_x64', True); "
+            "to accept single precision, pass dtype=jnp.float32."
+        )
+    return wanted
+
+
+def full_products(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
+    """A context in which accelerators do not round the operands of float32 matrix products."""
+    if dtype == np.float32:
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
+
+
+def widened(dtype: np.dtype, working: np.dtype) -> np.dtype:
+    """The type in which the user's function sees data of type `dtype`.
+
+    Booleans stay, because `~` on an integer is not logical negation. JAX would send them
+    through float32, but a traced program is retyped so that it does not.
+    """
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jax.dtypes.canonicalize_dtype(np.int64)
+    return retyped(dtype, working)
+
+
+def retyped(dtype: np.dtype, working: np.dtype) -> np.dtype:
+    """The working type for any float, its complex twin for any complex, and otherwise `dtype`."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return working
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return np.result_type(working, np.complex64)
+    return dtype
