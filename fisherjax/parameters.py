@@ -5,7 +5,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise
 from numbers import Number
 from typing import Any
 
@@ -16,6 +17,8 @@ import numpy as np
 from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, leaf_name
 from fisherjax.errors import ParameterError, listing
 
+Shape = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -23,42 +26,51 @@ class Layout:
 
     treedef: Any
     labels: tuple[str, ...]
-    shapes: tuple[tuple[int, ...] | None, ...]  # None for a static leaf
+    shapes: tuple[Shape | None, ...]  # None for a static leaf
     static: tuple[Any, ...]
 
     @cached_property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes if shape is not None]
 
-    @cached_property
+    @property
     def names(self) -> tuple[str, ...]:
         """`sigma`, `beta[2]`, `layer.w[0,1]`: one for each entry."""
-        names = tuple(
-            f"{label}[{','.join(map(str, index))}]" if index else label
-            for label, shape in zip(self.labels, self.shapes, strict=True)
-            if shape is not None
-            for index in np.ndindex(shape)
-        )
-        require_distinct(names)
-        return names
+        return _names(self.labels, self.shapes)
 
     def unravel(self, flat: Array) -> PyTree:
         """The pytree that holds `flat`, whose leading batch axes go to every leaf."""
+        shapes = tuple(shape for shape in self.shapes if shape is not None)
         if is_traced(flat):
-            pieces = iter(jax.lax.split(flat, self.sizes, axis=flat.ndim - 1))
+            pieces = iter(_traced_split(flat, shapes))
         else:  # on the host, where a new shape compiles nothing
-            pieces = iter(np.split(np.asarray(flat), np.cumsum(self.sizes)[:-1], axis=-1))  # type: ignore[arg-type]
+            pieces = iter(jax.device_put(split(np.asarray(flat), shapes)))
         static = iter(self.static)
-        return self.treedef.unflatten(
-            next(static)
-            if shape is None
-            else _on_device(next(pieces).reshape(flat.shape[:-1] + shape))
-            for shape in self.shapes
-        )
+        return self.treedef.unflatten(next(static if s is None else pieces) for s in self.shapes)
 
 
-def _on_device(array: Array) -> jax.Array:
-    return array if isinstance(array, jax.Array) else jax.device_put(array)
+@lru_cache(maxsize=32)
+def _names(labels: tuple[str, ...], shapes: tuple[Shape | None, ...]) -> tuple[str, ...]:
+    names = tuple(
+        f"{label}[{','.join(map(str, index))}]" if index else label
+        for label, shape in zip(labels, shapes, strict=True)
+        if shape is not None
+        for index in np.ndindex(shape)
+    )
+    require_distinct(names)
+    return names
+
+
+def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
+    """The last axis of `flat`, cut into these shapes."""
+    ends = pairwise(accumulate(map(math.prod, shapes), initial=0))
+    return [
+        flat[..., start:end].reshape(flat.shape[:-1] + shape)
+        for shape, (start, end) in zip(shapes, ends, strict=True)
+    ]
+
+
+_traced_split = jax.jit(split, static_argnums=1)  # traced once, not at every call
 
 
 def ravel(params: PyTree, dtype: np.dtype) -> tuple[Array, Layout]:

@@ -46,8 +46,8 @@ class _Factor(NamedTuple):
     def left(self, R: jax.Array) -> jax.Array:
         """(rows, a * j, c) to (k * j, c), summed over the rows."""
         n, a, k = self.X.shape
-        product = self.X.reshape(n * a, k).T @ R.reshape(n * a, self.j * R.shape[2])
-        return product.reshape(k * self.j, R.shape[2])
+        product = _transposed(R.reshape(n * a, self.j * R.shape[2])) @ self.X.reshape(n * a, k)
+        return product.T.reshape(k * self.j, R.shape[2])
 
 
 def _factors(cut: Cut, design: Design) -> list[_Factor]:
@@ -74,12 +74,17 @@ def _products(A: jax.Array, B: jax.Array) -> jax.Array:
     return sum(others, first)
 
 
+def _transposed(A: jax.Array) -> jax.Array:
+    """`A.T`, written out. Folded into a product, it costs XLA on a CPU up to twice the time."""
+    return jax.lax.optimization_barrier(A.T)
+
+
 def panels(X: jax.Array, Z: jax.Array) -> list[jax.Array]:
-    """The upper triangle of a symmetric `X.T @ Z`, as a few bands of rows."""
+    """The upper triangle of a symmetric `Z.T @ X`, as a few bands of rows."""
     k = X.shape[1]
-    count = 1 if k < 32 else 2 if k < 128 else 4
-    edges = np.linspace(0, k, count + 1).astype(int)
-    return [X.T[a:b] @ Z.T[a:].T for a, b in pairwise(edges)]
+    count = min(1 + k // 80, 4)
+    edges = [k * i // count // 8 * 8 for i in range(count)]  # whole vector registers
+    return [_transposed(Z[:, a:b]) @ X[:, a:] for a, b in pairwise([*edges, k])]
 
 
 def _from_panels(bands: Sequence[jax.Array]) -> jax.Array:
@@ -102,8 +107,9 @@ def _own_block(factor: _Factor, within: jax.Array) -> list[jax.Array]:
     W = W[:, :, factor.entries][:, *np.triu_indices(factor.j)]
     if _pairs_of_covariates(k, factor.j):
         first, second = np.triu_indices(k)
-        return [W.T @ (X[:, first] * X[:, second])]
-    return [(W[:, :, None] * X[:, None]).reshape(n, -1).T @ X]
+        XT = _transposed(X)
+        return [_transposed((XT[first] * XT[second]).T) @ W]
+    return [_transposed((_transposed(W)[:, None] * _transposed(X)).reshape(-1, n).T) @ X]
 
 
 def _unpack(sums: list[jax.Array], k: int, j: int) -> jax.Array:
@@ -111,7 +117,7 @@ def _unpack(sums: list[jax.Array], k: int, j: int) -> jax.Array:
     if j == 1:
         return _from_panels(sums)
     if _pairs_of_covariates(k, j):
-        blocks = sums[0][:, _pair_numbers(k)]
+        blocks = sums[0].T[:, _pair_numbers(k)]
     else:
         blocks = sums[0].reshape(-1, k, k)
         blocks = (blocks + blocks.mT) / 2
@@ -171,16 +177,3 @@ def assemble(cut: Cut, total: Blocks, slots: jax.Array, size: int) -> jax.Array:
         matrix = matrix.at[:, slots].add(total.border, mode="drop")
         matrix = matrix.at[slots].add(total.border.T, mode="drop")
     return matrix.at[slots[:, None], slots].add(dense, mode="drop")
-
-
-def row_scores(
-    cut: Cut, design: Design, slopes: jax.Array, direct: jax.Array, slots: jax.Array
-) -> jax.Array:
-    """Each row's gradient in the tapped values, from those in its predictors and direct values."""
-    n, slopes = len(direct), slopes[:, None]
-    dense = jnp.hstack([*(factor.right(slopes)[:, 0] for factor in _factors(cut, design)), direct])
-    scores = jnp.zeros((n, cut.size), dense.dtype).at[:, slots].add(dense, mode="drop")
-    if design.sparse is None:
-        return scores
-    looked_up = _products(slopes, design.sparse)[:, 0]
-    return scores.at[jnp.arange(n)[:, None], design.slots].add(looked_up, mode="drop")

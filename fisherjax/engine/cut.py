@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.branches import guard
-from fisherjax.engine.modes import Modes
-from fisherjax.engine.program import Op, Var, split, total_size
+from fisherjax.engine.program import Op, Var, split_like, total_size
 from fisherjax.engine.taps import Predictor, find_taps, rearranged
 from fisherjax.engine.trace import Likelihood
 
@@ -84,7 +83,7 @@ class Cut:
             moved = jax.jvp(lambda t: self.before(t, consts), (theta,), (numbers,))[1]
             slots = self._slots(moved)
         tapped = self._before(theta, *consts)
-        return Shared(theta, consts, held, tapped, split(slots, self.tapped))
+        return Shared(theta, consts, held, tapped, split_like(slots, self.tapped))
 
     def _slots(self, numbers: jax.Array) -> jax.Array:
         return jnp.where(numbers > 0, numbers - 1, self.size + 1).astype(int)
@@ -121,12 +120,14 @@ class Cut:
         for predictor in self.predictors:
             if predictor.product is not None:
                 x = next(v for v in predictor.product.inputs if v not in predictor.coefficients)
-                dense.append([_finite(compute([x])[0])[None]])
+                dense.append([compute([x])[0][None]])
                 continue
             terms = (*predictor.coefficients, *(op.outputs[0] for op in predictor.lookups))
             eta = program.part((*terms, *self._rest), [predictor.eta])
             slopes = jax.jacrev(lambda values, eta=eta: eta(*values, *rest)[0])(compute(terms))
-            slopes = [_finite(slope).reshape(predictor.eta.size, -1) for slope in slopes]
+            if any(op.name in ("log", "div", "pow") for op in eta.ops):
+                slopes = list(map(_finite, slopes))
+            slopes = [slope.reshape(predictor.eta.size, -1) for slope in slopes]
             dense.append(slopes[: len(predictor.coefficients)])
             sparse.append((predictor.eta, slopes[len(predictor.coefficients) :]))
         if not self.lookups:
@@ -146,10 +147,6 @@ class Cut:
         (table,), (slots,) = (self._select(v, op.inputs[:1]) for v in (shared.tapped, shared.slots))
         numbers = (slots + 1).astype(table.dtype)
         return self._slots(jax.jvp(lambda t: op.run(t, *indices)[0], (table,), (numbers,))[1]).ravel()
-
-    def chain(self, modes: Modes, shared: Shared, matrix: jax.Array) -> jax.Array:
-        """`matrix @ J`, for the Jacobian J of the tapped values in theta."""
-        return modes.pullback(lambda theta: self.before(theta, shared.consts), shared.theta)(matrix)
 
 
 @lru_cache(maxsize=128)

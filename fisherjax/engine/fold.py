@@ -51,10 +51,16 @@ class Job(Protocol):
 
 def fold(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
     """Run `job` over the `n` rows of each array in `rows`."""
+    compiled = _compiled(job)
     on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
     if on_host and n >= 8 * job.chunk_rows(alone=False):
-        return _in_lanes(job, arguments, jax.tree.map(np.asarray, rows), n)
-    return _compiled(job).whole(n, arguments, rows)
+        # Each lane has a state to fill and merge, which must be small beside the data.
+        state = compiled.start.eval_shape(compiled.prepare.eval_shape(arguments))
+        room = min(_STATE_BYTES, max(_bytes(rows), _BLOCK_BYTES))
+        lanes = min(_cores(), _MOST_LANES, room // _bytes(state))
+        if lanes > 1 or _bytes(rows) > 8 * _BLOCK_BYTES:
+            return _in_lanes(job, arguments, jax.tree.map(np.asarray, rows), n, max(lanes, 1))
+    return compiled.whole(n, arguments, rows)
 
 
 def _whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
@@ -95,7 +101,7 @@ def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
     return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))
 
 
-def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
+def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int, lanes: int) -> PyTree:
     """The fold on a CPU, with one thread and one run of rows for each core.
 
     XLA runs a loop of cache-sized steps on one core. Blocks of a fixed size also bound the copy
@@ -103,9 +109,7 @@ def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
     """
     compiled, size = _compiled(job), job.chunk_rows(alone=False)
     shared = compiled.prepare(arguments)
-    states = [compiled.start(shared)]
-    lanes = max(1, min(_cores(), _MOST_LANES, _STATE_BYTES // _bytes(states)))
-    states += [compiled.start(shared) for _ in range(lanes - 1)]
+    states = [compiled.start(shared) for _ in range(lanes)]
     chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
     length = size << (chunks.bit_length() - 1)
     # Edges at multiples of 64 rows keep a block aligned, so that JAX can read it in place.
@@ -137,7 +141,7 @@ def _cores() -> int:
 
 
 def _bytes(tree: PyTree) -> int:
-    return max(1, sum(leaf.nbytes for leaf in jax.tree.leaves(tree)))
+    return max(1, sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree)))
 
 
 class _Compiled(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -18,9 +19,8 @@ from fisherjax.precision import retyped
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 _DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
-_PLAIN_MATHEMATICS = tuple(
-    str(Path(jax.__file__).parent / "_src" / folder) for folder in ("scipy", "numpy", "nn", "ops")
-)
+_JAX_SOURCE = Path(jax.__file__).parent / "_src"
+_STRUCTURES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -43,14 +43,19 @@ def jax_function(eqn: JaxprEqn) -> str | None:
     if body is None or eqn.primitive.name not in ("jit", "custom_jvp_call"):
         return None
     info = opened(body)[0].debug_info
-    return info.func_name if (info.func_filename or "").startswith(_PLAIN_MATHEMATICS) else None
+    folder = Path(info.func_filename or "").parent
+    # JAX's transformations, at the top level, and its control flow wrap the user's own code.
+    is_plain = _JAX_SOURCE in folder.parents and folder.name != "control_flow"
+    return info.func_name.lstrip("_") if is_plain else None
 
 
 def fingerprint(value: Any) -> Any:
     """A hashable value that is equal for two parameters of an equation only if they act alike."""
     if isinstance(value, Jaxpr | ClosedJaxpr):
         jaxpr, consts = opened(value)
-        return structure(jaxpr), fingerprint(consts)
+        if jaxpr not in _STRUCTURES:  # a jitted function brings the same jaxpr to every trace
+            _STRUCTURES[jaxpr] = structure(jaxpr)
+        return _STRUCTURES[jaxpr], fingerprint(consts)
     if isinstance(value, tuple | list):
         return tuple(map(fingerprint, value))
     if isinstance(value, dict):
@@ -154,7 +159,8 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
 
 def _name(eqn: JaxprEqn) -> str:
     function = jax_function(eqn)
-    return function if function in SMOOTH_RULES else eqn.primitive.name
+    has_rule = eqn.primitive.name == "custom_jvp_call" or function == "betaln"  # see `repairs`
+    return function if has_rule and function in SMOOTH_RULES else eqn.primitive.name
 
 
 def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:

@@ -38,7 +38,9 @@ class Modes:
         return over_basis(product, at.size, at.dtype, at.size)
 
     def jacobian(self, f: Function, at: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The value and the Jacobian of a vector function with many outputs."""
+        """The value and the Jacobian of a function with one output, or with many."""
+        if self.reverse and not jax.eval_shape(f, at).shape:
+            return jax.value_and_grad(f)(at)
         if self.forward:
             value, push = jax.linearize(f, at)
             return value, over_basis(push, at.size, at.dtype, _COLUMNS).T

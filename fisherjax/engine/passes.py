@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import jax
@@ -11,19 +12,12 @@ import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.data import valid_weights
-from fisherjax.engine.assemble import (
-    Blocks,
-    Curvature,
-    accumulate,
-    assemble,
-    columns,
-    panels,
-    row_scores,
-)
+from fisherjax.engine.assemble import Blocks, Curvature, accumulate, assemble, panels
+from fisherjax.engine.curvature import Local, minus_hessians, outer_products
 from fisherjax.engine.cut import Cut, Design, Shared, cut_of
 from fisherjax.engine.fold import Chunk
-from fisherjax.engine.modes import Modes, over_basis
-from fisherjax.engine.program import split, total_size
+from fisherjax.engine.modes import Modes
+from fisherjax.engine.program import total_size
 from fisherjax.engine.sizes import chunk_shape
 from fisherjax.engine.trace import Likelihood
 
@@ -67,42 +61,16 @@ class Pass:
     def finish(self, shared: PyTree, state: PyTree) -> PyTree:
         return state
 
-    def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
-        return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
-
-    def _gradients(
-        self, shared: Shared, data: list[Any], etas: list[jax.Array], n: int
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each observation's value, and its gradients in the predictors and the direct values."""
-        cut, direct = self.cut, self.cut.direct_values(shared)
-        if self.likelihood.value.shape:  # a joint model: one row of many contributions
-            values, jacobian = self.modes.jacobian(
-                lambda u: cut.after([], split(u, cut.direct), shared, [d[0] for d in data]),
-                jnp.concatenate([value.ravel() for value in direct]),
-            )
-            return values, jacobian[:, :0], jacobian
-
-        def gradient(eta: list[jax.Array], row: list[Any]) -> Any:
-            return self.modes.gradient(lambda v: (cut.after(*v, shared, row),) * 2)((eta, direct))
-
-        (in_etas, in_direct), values = jax.vmap(gradient, axis_size=n)(etas, data)
-        return values, self._join(in_etas, n), self._join(in_direct, n)
-
-    def _join(self, arrays: Sequence[jax.Array], *leading: int) -> jax.Array:
-        """The arrays side by side, each flattened after the `leading` axes."""
-        if not arrays:
-            return jnp.zeros((*leading, 0), self.dtype)
-        return columns([array.reshape(*leading, -1) for array in arrays])
-
-
-def _faulty(values: jax.Array, data: Sequence[jax.Array]) -> jax.Array:
-    """Whether a value is not finite, or is computed from a NaN that the function swallowed."""
-    faults = [~jnp.isfinite(values).all(), *(jnp.isnan(leaf).any() for leaf in data)]
-    return jnp.stack(faults).any()
+    def _faulty(self, theta: Any, consts: Any, row: Sequence[Any], value: jax.Array) -> jax.Array:
+        """Whether a row's value is not finite, or comes from a NaN that the function swallowed."""
+        witnesses = self.likelihood.nan_witnesses(theta, *row, *consts)
+        return reduce(or_, (jnp.isnan(w).any() for w in witnesses), ~jnp.isfinite(value).all())
 
 
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
     """`buffer` with `values` at the chunk's own rows."""
+    if len(values) == len(buffer):
+        return values
     old = jax.lax.dynamic_slice_in_dim(buffer, chunk.start, len(values))
     new = jnp.where(chunk.mask.reshape(-1, *[1] * (values.ndim - 1)), values, old)
     return jax.lax.dynamic_update_slice_in_dim(buffer, new, chunk.start, 0)
@@ -115,27 +83,28 @@ class Scores(Pass):
     n: int
 
     def chunk_rows(self, alone: bool) -> int:
-        return max(1, min(super().chunk_rows(alone), (1 << 20) // self.cut.size))
+        p = self.likelihood.theta.size
+        if self.modes.reverse and self.cut.width <= 4 * p + 64:
+            return self.n  # the result is as large as the work, and XLA writes it fastest whole
+        return max(1, min(super().chunk_rows(alone), (1 << 20) // p))
 
-    def prepare(self, arguments: Arguments) -> Shared:
-        return self.cut.share(arguments.theta, arguments.consts)
-
-    def start(self, shared: Shared) -> PyTree:
-        shape = (self.n, *self.likelihood.value.shape, shared.theta.size)
+    def start(self, arguments: Arguments) -> PyTree:
+        shape = (self.n, *self.likelihood.value.shape, arguments.theta.size)
         return jnp.zeros(shape, self.dtype), jnp.asarray(False)
 
-    def step(self, shared: Shared, state: PyTree, chunk: Chunk) -> PyTree:
-        (buffer, failed), data, n = state, chunk.rows.data, len(chunk.mask)
-        etas, design = self._local(shared, data, n)
-        values, slopes, direct = self._gradients(shared, data, etas, n)
-        scores = row_scores(self.cut, design, slopes, direct, self.cut.dense_slots(shared))
-        if self.cut.chained:
-            scores = self.cut.chain(self.modes, shared, scores)
-        failed |= _faulty(values, data) | ~jnp.isfinite(scores).all()
-        return write_rows(buffer, scores.reshape(n, *buffer.shape[1:]), chunk), failed
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
+        (theta, consts, _), (buffer, failed) = arguments, state
 
-    def finish(self, shared: Shared, state: PyTree) -> tuple[jax.Array, jax.Array]:
-        return state[0].reshape(-1, shared.theta.size), ~state[1]
+        def score(row: list[Any]) -> tuple[jax.Array, jax.Array]:
+            value, slope = self.modes.jacobian(self.likelihood.near(theta, row, consts), theta)
+            # A sum is not finite if a term is not, and is far cheaper to test.
+            return slope, self._faulty(theta, consts, row, value + slope @ jnp.ones_like(theta))
+
+        scores, faulty = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
+        return write_rows(buffer, scores, chunk), failed | faulty.any()
+
+    def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, jax.Array]:
+        return state[0].reshape(-1, arguments.theta.size), ~state[1]
 
 
 @dataclass(frozen=True)
@@ -190,10 +159,11 @@ class Information(Pass):
         weights = jnp.broadcast_to(weights, (n, *shape)).astype(self.dtype)
 
         etas, design = self._local(shared, data, n)
-        derive = self._outer_products if self.order == 1 else self._minus_hessians
-        values, curvature = derive(shared, data, etas, weights)
+        derive = outer_products if self.order == 1 else minus_hessians
+        values, curvature = derive(self.cut, self.modes, Local(shared, data, etas, weights))
         total = accumulate(self.cut, design, curvature, self._size, total)
-        return total, failed | _faulty(values, data)
+        faulty = jax.vmap(partial(self._faulty, shared.theta, shared.consts))(data, values)
+        return total, failed | faulty.any()
 
     def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, jax.Array]:
         (shared, _), (total, failed), cut = prepared, state, self.cut
@@ -202,13 +172,16 @@ class Information(Pass):
         matrix = assemble(cut, total, slots, self._size)
         if cut.chained:
             inner, gradient = matrix[: cut.size, : cut.size], matrix[: cut.size, -1]
-            matrix = cut.chain(self.modes, shared, cut.chain(self.modes, shared, inner).T)
+            before = partial(cut.before, consts=shared.consts)
+            times_jacobian = self.modes.pullback(before, shared.theta)
+            matrix = times_jacobian(times_jacobian(inner).T)
             if self._bordered:
-                matrix += self.modes.hessian(
-                    lambda theta: gradient @ cut.before(theta, shared.consts), shared.theta
-                )
+                matrix += self.modes.hessian(lambda theta: gradient @ before(theta), shared.theta)
             matrix = (matrix + matrix.T) / 2
         return matrix, ~failed & jnp.isfinite(matrix).all()
+
+    def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
+        return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
 
     def _unusable(self, shared: Shared, data: list[Any], zero: jax.Array) -> jax.Array:
         if not self.traced_weights:
@@ -218,53 +191,7 @@ class Information(Pass):
         def finite(row: list[Any]) -> jax.Array:
             f = self.likelihood.near(theta, row, consts)
             jet = self.modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
-            return ~_faulty(jet, row)
+            return ~self._faulty(theta, consts, row, jet)
 
         screen = jax.vmap(finite, axis_size=len(zero))
         return jax.lax.cond(zero.any(), lambda: zero & ~screen(data), lambda: zero)
-
-    def _outer_products(
-        self, shared: Shared, data: list[Any], etas: list[jax.Array], weights: jax.Array
-    ) -> tuple[jax.Array, Curvature]:
-        values, slopes, direct = self._gradients(shared, data, etas, len(weights))
-        w = weights.reshape(-1, 1)
-        left = (w * slopes)[:, :, None]
-        own = panels(direct, w * direct)
-        return values, Curvature(left * slopes[:, None], left * direct[:, None], own)
-
-    def _minus_hessians(
-        self, shared: Shared, data: list[Any], etas: list[jax.Array], weights: jax.Array
-    ) -> tuple[jax.Array, Curvature]:
-        """Rows do not interact, so one derivative along a predictor serves all of them at once."""
-        cut, modes, n = self.cut, self.modes, len(weights)
-        m, d = total_size(cut.etas), total_size(cut.direct)
-
-        def loss(at: PyTree, row: list[Any], w: jax.Array) -> tuple[jax.Array, jax.Array]:
-            value = cut.after(*at, shared, row)
-            return -jnp.sum(w * value), value
-
-        def total(at: PyTree) -> tuple[jax.Array, jax.Array]:
-            losses, values = jax.vmap(loss, ((0, None), 0, 0))(at, data, weights)
-            return losses.sum(), values
-
-        def forward_gradient(at: PyTree) -> tuple[PyTree, jax.Array]:
-            (own, common), values = jax.vmap(modes.gradient(loss), ((0, None), 0, 0))(
-                at, data, weights
-            )
-            return (own, [g.sum(0) for g in common]), values
-
-        gradient = modes.gradient(total) if modes.reverse else forward_gradient
-        slope, product, values = modes.hessian_product(gradient, (etas, cut.direct_values(shared)))
-
-        def column(unit: jax.Array) -> tuple[jax.Array, jax.Array]:
-            along = [jnp.broadcast_to(e, (n, *e.shape)) for e in split(unit[:m], cut.etas)]
-            own, common = product((along, split(unit[m:], cut.direct)))
-            return self._join(own, n), self._join(common)
-
-        batch = chunk_shape(cut, modes, 2, alone=False).columns
-        own, common = over_basis(column, m + d, self.dtype, batch)
-        within, across, direct = own[:m].transpose(1, 2, 0), own[m:].transpose(1, 2, 0), common[m:]
-        if self._bordered:
-            across = jnp.concatenate([across, self._join(slope[0], n)[:, :, None]], axis=2)
-            direct = jnp.pad(jnp.column_stack([direct, self._join(slope[1])]), ((0, 1), (0, 0)))
-        return values, Curvature(within, across, [direct])

@@ -14,9 +14,10 @@ LOOKUPS = _names("dynamic_slice gather")
 SUMS = _names("add add_any sub neg reduce_sum cumsum")
 
 # JAX's own functions with a derivative rule that is right wherever it is finite.
-SMOOTH_RULES = _names("logaddexp xlogy xlog1py logit log_ndtr _logsumexp_impl")
+_ELEMENTWISE_RULES = _names("logaddexp xlogy xlog1py logit ndtr log_ndtr betaln")
+SMOOTH_RULES = _ELEMENTWISE_RULES | _names("logsumexp_impl softmax")
 
-_SMOOTH_ELEMENTWISE = (SMOOTH_RULES - {"_logsumexp_impl"}) | _names(
+_SMOOTH_ELEMENTWISE = _ELEMENTWISE_RULES | _names(
     "add add_any sub neg mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p "
     "logistic sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv "
     "lgamma digamma polygamma real imag conj complex convert_element_type copy select_n"
@@ -33,7 +34,7 @@ SMOOTH = (
     | _SMOOTH_ELEMENTWISE
     | _names(
         "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
-        "scan cond poison outside predicates"
+        "platform_index scan cond poison outside predicates"
     )
 )
 
@@ -41,4 +42,10 @@ SMOOTH = (
 PIECEWISE = _names(
     "abs max min sign clamp reduce_max reduce_min lt le gt ge eq ne and or not floor ceil round "
     "stop_gradient"
+)
+
+# If any entry of an input is NaN, so is some entry of the output.
+KEEPS_NAN = (_SMOOTH_ELEMENTWISE - _names("select_n pow xlogy xlog1py real imag")) | _names(
+    "abs reduce_sum dot_general reshape squeeze transpose broadcast_in_dim concatenate stack "
+    "logsumexp_impl poison"
 )

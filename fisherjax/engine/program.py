@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fisherjax.arrays import Array
+from fisherjax.parameters import split
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,10 +113,5 @@ def total_size(variables: Iterable[Var]) -> int:
     return sum(var.size for var in variables)
 
 
-def split(flat: jax.Array, variables: Sequence[Var]) -> list[jax.Array]:
-    """The last axis of `flat`, cut into the shapes of `variables`."""
-    ends = np.cumsum([var.size for var in variables], dtype=int)
-    return [
-        flat[..., end - var.size : end].reshape(flat.shape[:-1] + var.shape)
-        for var, end in zip(variables, ends, strict=True)
-    ]
+def split_like(flat: jax.Array, variables: Sequence[Var]) -> list[jax.Array]:
+    return split(flat, [var.shape for var in variables])

@@ -20,7 +20,7 @@ from fisherjax.engine.program import Op, Program, Var
 def repair(
     program: Program, parameters: Iterable[Var], data: Sequence[Var], dtype: np.dtype
 ) -> Program:
-    """Break ties consistently, steady `log_ndtr`, and check indices, inside control flow too."""
+    """Break ties consistently, replace two rules, and check indices, inside control flow too."""
     active, tainted = program.active(parameters), from_data(program, data)
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 
@@ -36,6 +36,8 @@ def repair(
             return dataclasses.replace(op, run=run, inputs=tuple(operands))
         if op.name == "log_ndtr" and len(op.inputs) == 1:
             return dataclasses.replace(op, run=lambda z: [_log_ndtr(z)])
+        if op.name == "betaln":
+            return dataclasses.replace(op, run=lambda a, b: [_betaln(a, b)])
         return rewrite_bodies(op, dtype, repair_body)
 
     ops = tuple(map(repaired, program.ops))
@@ -66,3 +68,16 @@ def _log_ndtr_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         ratio = u + k / ratio
     near = jnp.exp(jnp.where(far, 0, -(z * z + math.log(2 * math.pi)) / 2 - value))
     return value, jnp.where(far, ratio, near) * dz
+
+
+@jax.custom_jvp
+def _betaln(a: jax.Array, b: jax.Array) -> jax.Array:
+    return special.betaln(a, b)
+
+
+@_betaln.defjvp
+def _betaln_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """JAX 0.12 differentiates 600 operations instead, and takes seconds to compile them."""
+    (a, b), (da, db) = primals, tangents
+    both = special.digamma(a + b)
+    return _betaln(a, b), (special.digamma(a) - both) * da + (special.digamma(b) - both) * db

@@ -19,22 +19,33 @@ class ChunkShape(NamedTuple):
     columns: int  # of a Hessian
 
 
+def unrolls(cut: Cut, modes: Modes) -> bool:
+    """Whether the Hessian is in a few scalars, of a function short enough to write out for each."""
+    varying = (*cut.etas, *cut.direct)
+    return (
+        modes == Modes()
+        and all(var.size == 1 for var in varying)
+        and len(cut.direct) > 3
+        and len(varying) * (len(varying) + cut.width) <= 1000
+    )
+
+
 def chunk_shape(cut: Cut, modes: Modes, order: int, alone: bool) -> ChunkShape:
     """Enough rows to spread the cost of starting each operation, and few enough to stay in cache."""
     m, d = total_size(cut.etas), total_size(cut.direct)
     width = cut.width * (1 if modes.reverse else m + d)
-    columns = int(np.clip(8 * _MEMORY // width, 1, min(m + d, 32))) if order == 2 else 1
+    together = order == 2 and not unrolls(cut, modes)
+    columns = int(np.clip(8 * _MEMORY // width, 1, min(m + d, 32))) if together else 1
     design = sum(total_size(p.coefficients) for p in cut.predictors)
     looked_up = total_size(op.outputs[0] for op in cut.lookups)
     assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d
     per_row = width * columns + assembly + total_size(cut.likelihood.data)
-    import os
-    if os.environ.get("ROWS"): return ChunkShape(int(os.environ["ROWS"]), columns)
     if jax.default_backend() != "cpu":
         return ChunkShape(max(1, 32 * _MEMORY // per_row), columns)
-    rows = np.clip((_MEMORY if alone else _MEMORY // 16) // per_row, 256, 4096 if alone else 2048)
-    rows = max(1, min(rows, 4 * _MEMORY // per_row))
-    return ChunkShape(1 << (int(rows).bit_length() - 1), columns)
+    cached = _MEMORY // (2 if alone else 16) // per_row
+    least = 512 if alone else 128 if m > 1 else 256
+    rows = max(1, min(max(cached, least), 2048, 4 * _MEMORY // per_row))
+    return ChunkShape(1 << (rows.bit_length() - 1), columns)
 
 
 def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.engine.branches import guard
 from fisherjax.engine.jaxprs import fingerprint, flatten, has_foreign_rules, opened, structure
 from fisherjax.engine.modes import Modes, choose_modes
-from fisherjax.engine.primitives import PIECEWISE, SMOOTH
+from fisherjax.engine.primitives import KEEPS_NAN, PIECEWISE, SMOOTH
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.repairs import repair
 from fisherjax.precision import full_products
@@ -69,11 +69,40 @@ class Likelihood:
         ]
 
     def _is_harmless(self, op: Op) -> bool:
-        """Whether `op` is `isnan`, or the `abs` of a positive sum that `logsumexp` takes."""
-        if op.name == "ne":
-            return op.inputs[0] is op.inputs[1]
-        total = op.name == "abs" and self.program.made_by(op.inputs[0], "reduce_sum")
-        return bool(total and self.program.made_by(total.inputs[0], "exp"))
+        """Whether `op` is `isnan`, a test of the support, or the `abs` that `logsumexp` takes."""
+        if op.name == "abs":
+            total = self.program.made_by(op.inputs[0], "reduce_sum")
+            return bool(total and self.program.made_by(total.inputs[0], "exp"))
+        return (op.name == "ne" and op.inputs[0] is op.inputs[1]) or self._selects_failure(op)
+
+    def _selects_failure(self, op: Op) -> bool:
+        """Whether `op` is a comparison that only decides if the value is -inf or NaN."""
+        if op.name not in ("lt", "le", "gt", "ge", "eq", "and", "or", "not"):
+            return False
+        return all(
+            self._selects_failure(use)
+            or (
+                use.name == "select_n"
+                and use.outputs == (self.value,)
+                and any(v.constant is not None and not np.isfinite(v.constant).any() for v in use.inputs)
+            )
+            for use in self.program.consumers.get(op.outputs[0], ())
+        )
+
+    @cached_property
+    def nan_witnesses(self) -> Program:
+        """Values of which one is NaN if the data hold a NaN that the function's value does not show.
+
+        Scanning a wide `x` would cost a third of a logit's time. `x @ beta` tells as much.
+        """
+        witnesses = []
+        for leaf in (var for var in self.data if var.inexact):
+            reached = self.program.downstream([leaf], lambda op, v: op.name in KEEPS_NAN and v.inexact)
+            if self.value not in reached:
+                uses = (op for op in self.program.ops if leaf in op.inputs)
+                products = (op.outputs[0] for op in uses if op.name == "dot_general")
+                witnesses.append(next((v for v in products if 0 < v.size < leaf.size), leaf))
+        return self.program.part(self.program.inputs, witnesses)
 
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""

@@ -1,0 +1,1 @@
+"""Timings against hand-written JAX. Run `python -m benchmarks`."""

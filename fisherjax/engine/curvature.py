@@ -1,0 +1,119 @@
+"""A chunk's information in its predictors and direct values: the derivatives after the taps."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import PyTree
+from fisherjax.engine.assemble import Curvature, columns, panels
+from fisherjax.engine.cut import Cut, Shared
+from fisherjax.engine.modes import Modes, over_basis
+from fisherjax.engine.program import split_like, total_size
+from fisherjax.engine.sizes import chunk_shape, unrolls
+
+
+class Local(NamedTuple):
+    """A chunk, with its predictors computed."""
+
+    shared: Shared
+    data: list[Any]
+    etas: list[jax.Array]
+    weights: jax.Array
+
+
+def outer_products(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Curvature]:
+    """Each row's value, and w s sᵀ."""
+    shared, data, etas, weights = local
+    at, n = cut.direct_values(shared), len(weights)
+
+    def gradient(eta: list[jax.Array], row: list[Any]) -> Any:
+        return modes.gradient(lambda v: (cut.after(*v, shared, row),) * 2)((eta, at))
+
+    if cut.likelihood.value.shape:  # a joint model: one row of many contributions
+        row = [leaf[0] for leaf in data]
+        values, direct = modes.jacobian(
+            lambda u: cut.after([], split_like(u, cut.direct), shared, row), _join(cut, at)
+        )
+        values, slopes = values[None], direct[:, :0]
+    else:
+        (in_etas, in_direct), values = jax.vmap(gradient, axis_size=n)(etas, data)
+        slopes, direct = _join(cut, in_etas, n), _join(cut, in_direct, n)
+    w = weights.reshape(-1, 1)
+    left = (w * slopes)[:, :, None]
+    own = panels(direct, w * direct)
+    return values, Curvature(left * slopes[:, None], left * direct[:, None], own)
+
+
+def minus_hessians(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Curvature]:
+    """Each row's value, and -w H. For the chain rule, -w s follows as a last direct column.
+
+    Rows do not interact, so one derivative along a predictor serves all of them at once.
+    """
+    shared, data, etas, weights = local
+    n, m, d = len(weights), total_size(cut.etas), total_size(cut.direct)
+    at = (etas, cut.direct_values(shared))
+
+    def loss(at: PyTree, row: list[Any], w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        value = cut.after(*at, shared, row)
+        return -jnp.sum(w * value), value
+
+    def over_rows(f: Any, at: PyTree) -> PyTree:
+        return jax.vmap(f, ((0, None), 0, 0))(at, data, weights)
+
+    def total(at: PyTree) -> tuple[jax.Array, jax.Array]:
+        losses, values = over_rows(loss, at)
+        return losses.sum(), values
+
+    def gradient(at: PyTree) -> tuple[PyTree, jax.Array]:
+        if modes.reverse:
+            return modes.gradient(total)(at)
+        (own, common), values = over_rows(modes.gradient(loss), at)
+        return (own, [g.sum(0) for g in common]), values
+
+    slope, product, values = modes.hessian_product(gradient, at)
+
+    def column(unit: jax.Array) -> tuple[jax.Array, jax.Array]:
+        along = [jnp.broadcast_to(e, (n, *e.shape)) for e in split_like(unit[:m], cut.etas)]
+        own, common = product((along, split_like(unit[m:], cut.direct)))
+        return _join(cut, own, n), _join(cut, common)
+
+    if unrolls(cut, modes):
+        H = over_rows(lambda at, *row: _entries(lambda v: loss(v, *row)[0], at), at)
+        own = jnp.stack([_join(cut, row[:m], n) for row in H])
+        common = jnp.array([[entry.sum() for entry in row[m:]] for row in H])
+    else:
+        batch = chunk_shape(cut, modes, 2, alone=False).columns
+        own, common = over_basis(column, m + d, weights.dtype, batch)
+    within, across, direct = own[:m].transpose(1, 2, 0), own[m:].transpose(1, 2, 0), common[m:]
+    if cut.chained:
+        across = jnp.concatenate([across, _join(cut, slope[0], n)[:, :, None]], axis=2)
+        direct = jnp.pad(jnp.column_stack([direct, _join(cut, slope[1])]), ((0, 1), (0, 0)))
+    return values, Curvature(within, across, [direct])
+
+
+def _entries(f: Any, at: PyTree) -> list[list[jax.Array]]:
+    """The Hessian of a function of a few scalars, one variable at a time and one triangle only.
+
+    JAX then skips each term that does not involve the variable. A unit vector would not.
+    """
+    scalars, tree = jax.tree.flatten(at)
+
+    def row(i: int) -> list[jax.Array]:
+        def slopes(v: jax.Array) -> list[jax.Array]:
+            later = [v, *scalars[i + 1 :]]
+            return jax.grad(lambda rest: f(tree.unflatten([*scalars[:i], *rest])))(later)
+
+        return jax.jvp(slopes, (scalars[i],), (jnp.ones_like(scalars[i]),))[1]
+
+    rows = [row(i) for i in range(len(scalars))]
+    size = range(len(rows))
+    return [[rows[min(i, j)][abs(i - j)].reshape(()) for j in size] for i in size]
+
+
+def _join(cut: Cut, arrays: Sequence[jax.Array], *leading: int) -> jax.Array:
+    """The arrays side by side, each flattened after the `leading` axes."""
+    if not arrays:
+        return jnp.zeros((*leading, 0), cut.likelihood.theta.dtype)
+    return columns([array.reshape(*leading, -1) for array in arrays])
