@@ -122,7 +122,9 @@ CASES = [
     Case("logit 500k x 50", partial(logit, n=500_000, k=50), 2.5),
     Case("logit 100k x 200", partial(logit, n=100_000, k=200), 2.5),
     Case("multinomial 50k x 30, 8 classes", partial(multinomial, n=50_000, k=30, classes=8), 20),
-    Case("Poisson 100k x 10, 1,000 groups", partial(group_effects, n=100_000, k=10, groups=1000), 100),
+    Case(
+        "Poisson 100k x 10, 1,000 groups", partial(group_effects, n=100_000, k=10, groups=1000), 100
+    ),
     Case("curve 500k, 10 parameters", partial(curve, n=500_000), 3),
     Case("logit 30k x 600", partial(logit, n=30_000, k=600)),
     Case("logit 3M x 3", partial(logit, n=3_000_000, k=3)),

@@ -97,8 +97,6 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
     kind = series.dtype
     if kind in (nw.Categorical, nw.Enum):
         return Unusable("is categorical: pass its integer codes", len(series))
-    if kind == nw.List:
-        return _numbers(np.asarray(series.to_list(), dtype=object))
     if (kind.is_integer() or kind == nw.Boolean) and series.null_count():
         # As floats with NaN these would no longer work as indices or masks.
         rows = np.flatnonzero(series.is_null().to_numpy())
@@ -113,6 +111,8 @@ def _numbers(array: np.ndarray) -> Any:
         return OrderedDict((name, _numbers(array[name])) for name in array.dtype.names)
     if array.dtype == object:
         kinds = set(map(type, array.flat))
+        if kinds <= {np.ndarray, list} and len(set(map(np.shape, array.flat))) == 1:
+            return _numbers(np.array(array.tolist()))  # a column of vectors
         if all(issubclass(t, Number | np.bool_ | Decimal | None) for t in kinds):
             array = np.array(array.tolist())
             array = array.astype(float) if array.dtype == object else array

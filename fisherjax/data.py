@@ -54,6 +54,7 @@ class Data:
         return next(iter(lengths))
 
 
+@jax.tree_util.register_pytree_node_class
 class _Unreadable:
     """Stands in for a column without numbers, and raises if the model does anything with it.
 
@@ -62,10 +63,20 @@ class _Unreadable:
 
     def __init__(self, label: str, column: Unusable) -> None:
         self.shape = (column.length,)
-        self._error = DataError(f"The model reads {label}, which {column.reason}.", column.rows)
+        self._label, self._column = label, column
+
+    def tree_flatten(self) -> tuple[tuple[()], tuple[str, Unusable]]:
+        """No leaves, so that it can pass through a `jit` in the user's function."""
+        return (), (self._label, self._column)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[str, Unusable], _: object) -> "_Unreadable":
+        return cls(*static)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise self._error
+        raise DataError(
+            f"The model reads {self._label}, which {self._column.reason}.", self._column.rows
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

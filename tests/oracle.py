@@ -44,3 +44,19 @@ def agrees(loglik, params, y, x=None, weights=None, *, twin=None, tolerance=1e-1
 
 def cut(loglik, params, y, x=None):
     return cut_of(bind(loglik, params, y, x, None, None).likelihood)
+
+
+def logit(beta, y, x):
+    eta = x @ beta
+    return y * eta - jnp.logaddexp(0, eta)
+
+
+def logit_data(n=40, k=3, seed=0):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=k) / 2, rng.integers(0, 2, n).astype(float), rng.normal(size=(n, k))
+
+
+def logit_information(beta, X, weights=1):
+    """XᵀWX, as derived by hand."""
+    p = 1 / (1 + np.exp(-X @ beta))
+    return (X.T * (weights * p * (1 - p))) @ X

@@ -145,19 +145,24 @@ def test_every_packing_of_a_triangle(k, j):
 
 GENERAL = {
     "curve": lambda p, y, x: norm.logpdf(y, p["c"] * jnp.exp(-p["s"] * x["t"])),
-    "network": lambda p, y, x: -((y - jnp.tanh(jnp.tanh(p["T"] @ x["x"]) @ p["T"]) @ p["beta"]) ** 2),
+    "network": lambda p, y, x: (
+        -((y - jnp.tanh(jnp.tanh(p["T"] @ x["x"]) @ p["T"]) @ p["beta"]) ** 2)
+    ),
     "product of mixed values": lambda p, y, x: jnp.sin((x["x"] - p["gamma"]) @ p["beta"]),
     "table longer than theta": lambda p, y, x: y * jnp.sin(p["c"] * jnp.arange(2000) / 99)[x["g"]],
     "covariance from few parameters": lambda p, y, x: jax.scipy.stats.multivariate_normal.logpdf(
         x["x"], p["beta"], jnp.exp(p["s"]) * jnp.eye(K) + p["c"] ** 2
     ),
-    "complex": lambda p, y, x: -jnp.real(
-        (r := y - jnp.exp(1j * p["c"]) * jnp.exp(1j * (x["x"] @ p["beta"]))) * jnp.conj(r)
+    "complex": lambda p, y, x: (
+        -jnp.real(
+            (r := y - jnp.exp(1j * p["c"]) * jnp.exp(1j * (x["x"] @ p["beta"]))) * jnp.conj(r)
+        )
     ),
-    "costly shared scalar": lambda p, y, x: y * p["c"]
-    - y * logsumexp(p["c"] * jnp.linspace(0, 1, 5000) + p["s"] ** 2),
-    "stop_gradient": lambda p, y, x: -(
-        (y - x["x"] @ p["beta"] * (x["z"] @ jax.lax.stop_gradient(p["beta"]))) ** 2
+    "costly shared scalar": lambda p, y, x: (
+        y * p["c"] - y * logsumexp(p["c"] * jnp.linspace(0, 1, 5000) + p["s"] ** 2)
+    ),
+    "stop_gradient": lambda p, y, x: (
+        -((y - x["x"] @ p["beta"] * (x["z"] @ jax.lax.stop_gradient(p["beta"]))) ** 2)
     ),
     "no data": lambda p, y, x: -jnp.sum(p["beta"] ** 4),
     "scan": lambda p, y, x: jax.lax.scan(

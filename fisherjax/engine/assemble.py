@@ -54,7 +54,9 @@ def _factors(cut: Cut, design: Design) -> list[_Factor]:
     ends = np.cumsum([0, *(eta.size for eta in cut.etas)])
     return [
         _Factor(columns(pieces), p.eta.size if p.product else 1, slice(start, end))
-        for p, pieces, (start, end) in zip(cut.predictors, design.dense, pairwise(ends), strict=True)
+        for p, pieces, (start, end) in zip(
+            cut.predictors, design.dense, pairwise(ends), strict=True
+        )
         if pieces
     ]
 

@@ -29,7 +29,7 @@ def conditions(
 
     A condition passes from an operation to its input if `aligned(op, input, predicate)`.
     """
-    found: dict[Op | Var, Conditions] = dict.fromkeys(program.outputs, ())
+    found: dict[Op | Var, Conditions] = dict.fromkeys((*program.inputs, *program.outputs), ())
     for op in reversed(ops):
         used = [found[var] for var in op.outputs if var in found]
         if not used:

@@ -23,31 +23,33 @@ class Local(NamedTuple):
     weights: jax.Array
 
 
-def outer_products(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Curvature]:
-    """Each row's value, and w s sᵀ."""
+def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
+    """w s sᵀ, for each row's score s."""
     shared, data, etas, weights = local
     at, n = cut.direct_values(shared), len(weights)
 
     def gradient(eta: list[jax.Array], row: list[Any]) -> Any:
-        return modes.gradient(lambda v: (cut.after(*v, shared, row),) * 2)((eta, at))
+        return modes.gradient(lambda v: cut.after(*v, shared, row))((eta, at))
 
     if cut.likelihood.value.shape:  # a joint model: one row of many contributions
         row = [leaf[0] for leaf in data]
-        values, direct = modes.jacobian(
-            lambda u: cut.after([], split_like(u, cut.direct), shared, row), _join(cut, at)
+        direct = modes.jacobian(
+            lambda u: cut.after([], split_like(u, cut.direct), shared, row),
+            _join(cut, at),
+            cut.likelihood.value.shape,
         )
-        values, slopes = values[None], direct[:, :0]
+        slopes = direct[:, :0]
     else:
-        (in_etas, in_direct), values = jax.vmap(gradient, axis_size=n)(etas, data)
+        in_etas, in_direct = jax.vmap(gradient, axis_size=n)(etas, data)
         slopes, direct = _join(cut, in_etas, n), _join(cut, in_direct, n)
     w = weights.reshape(-1, 1)
     left = (w * slopes)[:, :, None]
     own = panels(direct, w * direct)
-    return values, Curvature(left * slopes[:, None], left * direct[:, None], own)
+    return Curvature(left * slopes[:, None], left * direct[:, None], own)
 
 
-def minus_hessians(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Curvature]:
-    """Each row's value, and -w H. For the chain rule, -w s follows as a last direct column.
+def minus_hessians(cut: Cut, modes: Modes, local: Local) -> Curvature:
+    """-w H, for each row's Hessian H. For the chain rule, -w s follows as a last direct column.
 
     Rows do not interact, so one derivative along a predictor serves all of them at once.
     """
@@ -55,24 +57,20 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Cur
     n, m, d = len(weights), total_size(cut.etas), total_size(cut.direct)
     at = (etas, cut.direct_values(shared))
 
-    def loss(at: PyTree, row: list[Any], w: jax.Array) -> tuple[jax.Array, jax.Array]:
-        value = cut.after(*at, shared, row)
-        return -jnp.sum(w * value), value
+    def loss(at: PyTree, row: list[Any], w: jax.Array) -> jax.Array:
+        return -jnp.sum(w * cut.after(*at, shared, row))
 
     def over_rows(f: Any, at: PyTree) -> PyTree:
         return jax.vmap(f, ((0, None), 0, 0))(at, data, weights)
 
-    def total(at: PyTree) -> tuple[jax.Array, jax.Array]:
-        losses, values = over_rows(loss, at)
-        return losses.sum(), values
-
-    def gradient(at: PyTree) -> tuple[PyTree, jax.Array]:
+    def gradient(at: PyTree) -> PyTree:
+        """Row by row in the predictors, and summed in the direct values."""
         if modes.reverse:
-            return modes.gradient(total)(at)
-        (own, common), values = over_rows(modes.gradient(loss), at)
-        return (own, [g.sum(0) for g in common]), values
+            return jax.grad(lambda at: over_rows(loss, at).sum())(at)
+        own, common = over_rows(jax.jacfwd(loss), at)
+        return own, [g.sum(0) for g in common]
 
-    slope, product, values = modes.hessian_product(gradient, at)
+    slope, product = modes.hessian_product(gradient, at)
 
     def column(unit: jax.Array) -> tuple[jax.Array, jax.Array]:
         along = [jnp.broadcast_to(e, (n, *e.shape)) for e in split_like(unit[:m], cut.etas)]
@@ -80,7 +78,7 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Cur
         return _join(cut, own, n), _join(cut, common)
 
     if unrolls(cut, modes):
-        H = over_rows(lambda at, *row: _entries(lambda v: loss(v, *row)[0], at), at)
+        H = over_rows(lambda at, *row: _entries(lambda v: loss(v, *row), at), at)
         own = jnp.stack([_join(cut, row[:m], n) for row in H])
         common = jnp.array([[entry.sum() for entry in row[m:]] for row in H])
     else:
@@ -90,7 +88,7 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local) -> tuple[jax.Array, Cur
     if cut.chained:
         across = jnp.concatenate([across, _join(cut, slope[0], n)[:, :, None]], axis=2)
         direct = jnp.pad(jnp.column_stack([direct, _join(cut, slope[1])]), ((0, 1), (0, 0)))
-    return values, Curvature(within, across, [direct])
+    return Curvature(within, across, [direct])
 
 
 def _entries(f: Any, at: PyTree) -> list[list[jax.Array]]:

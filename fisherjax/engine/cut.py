@@ -108,6 +108,11 @@ class Cut:
     ) -> jax.Array:
         return self._after(*etas, *direct, shared.theta, *shared.consts, *shared.held, *row)[0]
 
+    def faulty(self, shared: Shared, etas: Sequence[Any], row: Sequence[Any]) -> jax.Array:
+        whole = self.likelihood.faulty
+        part = whole.part((*self.etas, *self.tapped, *self._rest), whole.outputs)
+        return part(*etas, *shared.tapped, shared.theta, *shared.consts, *shared.held, *row)[0]
+
     def linear(self, shared: Shared, row: Sequence[Any]) -> tuple[list[jax.Array], Design]:
         """One row's predictors, and their design."""
         program = self.likelihood.program
@@ -146,7 +151,9 @@ class Cut:
         """The slots of the entries that `op` reads. A filled entry has no tangent, so no slot."""
         (table,), (slots,) = (self._select(v, op.inputs[:1]) for v in (shared.tapped, shared.slots))
         numbers = (slots + 1).astype(table.dtype)
-        return self._slots(jax.jvp(lambda t: op.run(t, *indices)[0], (table,), (numbers,))[1]).ravel()
+        return self._slots(
+            jax.jvp(lambda t: op.run(t, *indices)[0], (table,), (numbers,))[1]
+        ).ravel()
 
 
 @lru_cache(maxsize=128)

@@ -36,11 +36,11 @@ class Line(NamedTuple):
 
 
 @jax.jit
-def natural_scale(theta: jax.Array, diagonal: jax.Array, count: jax.Array) -> jax.Array:
-    """Each parameter's scale, from the diagonal of the information in `count` observations."""
-    size = jnp.maximum(jnp.abs(theta), 1)
-    scale = jnp.minimum(jnp.sqrt(count / jnp.abs(diagonal)), 1e6 * size)
-    return jnp.where(jnp.abs(diagonal) > 0, scale, size).astype(theta.dtype)
+def natural_scale(theta: jax.Array, information: jax.Array) -> jax.Array:
+    """Each parameter's scale, from its `information` in one observation."""
+    size, information = jnp.maximum(jnp.abs(theta), 1), jnp.abs(information)
+    scale = jnp.minimum(1 / jnp.sqrt(information), 1e6 * size)
+    return jnp.where(information > 0, scale, size).astype(theta.dtype)
 
 
 def _iterates(op: Op) -> bool:
@@ -62,7 +62,9 @@ class Differences(Pass):
         (data, weights), n = chunk.rows, len(chunk.mask)
         eps, direction = float(jnp.finfo(self.dtype).eps), line.direction
         # An adaptive solver's derivative is only as good as its tolerance.
-        rtol = min(eps ** (1 / 4) * (30 if any(map(_iterates, self.likelihood.suspects)) else 1), 0.05)
+        rtol = min(
+            eps ** (1 / 4) * (30 if any(map(_iterates, self.likelihood.suspects)) else 1), 0.05
+        )
         steps = jnp.array((0, *_STEPS), self.dtype) * eps ** (1 / 3)
 
         def jet(t: jax.Array, row: list[Any]) -> jax.Array:
@@ -104,31 +106,40 @@ def may_have_kinks(likelihood: Likelihood) -> bool:
 
 
 @partial(jax.jit, static_argnums=0)
-def kinked(likelihood: Likelihood, line: Line, sample: Rows) -> jax.Array:
+def kinked(
+    likelihood: Likelihood, theta: jax.Array, consts: list[Any], curvature: jax.Array, sample: Rows
+) -> jax.Array:
     """For each parameter, whether its score changes by jumps that the Hessian does not see.
 
-    Compares the change in the score across a stretch of the line with the integral of the Hessian.
+    Compares the change in the score across a stretch of a line with the integral of the Hessian.
     For a continuous score the gap closes as the grid is refined. For jumps it stays.
+    `curvature` is the diagonal of the Hessian for one observation.
     """
-    theta, modes, direction = line.theta, likelihood.modes(2), line.direction
+    modes, count = likelihood.modes(2), jnp.sum(sample.weights)
 
-    def total(moved: jax.Array) -> tuple[jax.Array, None]:
-        def term(row: list[Any], w: jax.Array) -> jax.Array:
-            return jnp.sum(w * likelihood.near(theta, row, line.consts)(moved))
+    def term(moved: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
+        return jnp.sum(w * likelihood.near(theta, row, consts)(moved))
 
-        return jax.vmap(term)(*sample).sum(), None
+    def total(moved: jax.Array) -> jax.Array:
+        return jax.vmap(term, (None, 0, 0))(moved, *sample).sum()
+
+    # Where the kinks hold all the information, only the scores know the scale.
+    scores = jax.vmap(modes.gradient(term), (None, 0, 0))(theta, *sample)
+    spread = jnp.sum(scores**2, axis=0) / jnp.sum(sample.weights**2)
+    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread))
+    direction = line.direction
 
     def gap(reach: jax.Array, panels: jax.Array) -> jax.Array:
         def node(i: jax.Array, sums: PyTree) -> PyTree:
             at = theta + reach * (2 * i / panels - 1).astype(theta.dtype) * direction
-            score, product, _ = modes.hessian_product(modes.gradient(total), at)
+            score, product = modes.hessian_product(modes.gradient(total), at)
             end = (i == panels).astype(theta.dtype) - (i == 0)
             weight = reach * (2 - jnp.abs(end)) / panels
             return sums[0] + end * score, sums[1] + weight * product(direction)
 
         change, integral = jax.lax.fori_loop(0, panels + 1, node, (jnp.zeros_like(theta),) * 2)
         size = jnp.max(line.scale * (jnp.abs(change) + jnp.abs(integral)))
-        rounding = jnp.sqrt(jnp.finfo(theta.dtype).eps) * jnp.sum(sample.weights)
+        rounding = jnp.sqrt(jnp.finfo(theta.dtype).eps) * count
         return line.scale * (change - integral) / (size + rounding)
 
     def refine(state: PyTree) -> PyTree:
@@ -136,7 +147,9 @@ def kinked(likelihood: Likelihood, line: Line, sample: Rows) -> jax.Array:
         now = gap(reach, panels)
         left_domain = ~jnp.isfinite(now).all()
         now = jnp.where(left_domain, 0, now)
-        more = jnp.where(left_domain, reach > 1e-4, (jnp.abs(now) > _MATERIAL).any() & (panels < 512))
+        more = jnp.where(
+            left_domain, reach > 1e-4, (jnp.abs(now) > _MATERIAL).any() & (panels < 512)
+        )
         stays = jnp.abs(now - previous) < jnp.abs(now) / 4
         return (
             jnp.where(left_domain, reach / 4, reach),

@@ -44,11 +44,11 @@ class Faults(Pass):
             jet = modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
             derivative = ~jnp.isfinite(jet).all(axis=0)
         else:  # in the mode that failed, which may be NaN where another is not
-            gradient = modes.gradient(lambda moved: (f(moved).sum(), None))
+            gradient = modes.gradient(lambda moved: f(moved).sum())
             if self.order == 1:
-                slope = gradient(theta)[0]
+                slope = gradient(theta)
             else:
-                slope, product, _ = modes.hessian_product(gradient, theta)
+                slope, product = modes.hessian_product(gradient, theta)
                 slope += product(jnp.ones_like(theta))
             derivative = ~jnp.isfinite(slope).all()
         indices = [
@@ -83,4 +83,6 @@ class Located(Pass):
         return jax.tree.map(lambda s: jnp.zeros((self.n, *s.shape[1:]), s.dtype), shapes)
 
     def step(self, arguments: PyTree, state: PyTree, chunk: Chunk) -> PyTree:
-        return jax.tree.map(partial(write_rows, chunk=chunk), state, self.job.flags(arguments, chunk))
+        return jax.tree.map(
+            partial(write_rows, chunk=chunk), state, self.job.flags(arguments, chunk)
+        )

@@ -18,6 +18,7 @@ from fisherjax.precision import full_products
 _BLOCK_BYTES = 4 << 20  # of data for each dispatch from the host
 _STATE_BYTES = 96 << 20  # of running sums, over all lanes
 _MOST_LANES = 8
+_POOL = ThreadPoolExecutor(_MOST_LANES, "fisherjax")  # threads start on first use
 
 
 class Chunk(NamedTuple):
@@ -88,13 +89,15 @@ def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: A
 
 
 def _advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
+    """The new state, and a value to wait on: the state itself is given away at the next call."""
     size, length = job.chunk_rows(alone=False), len(jax.tree.leaves(block)[0])
     first, end, offset = span
 
     def step(i: jax.Array, state: PyTree) -> PyTree:
         return job.step(shared, state, _chunk(block, length, size, first + i * size, end, offset))
 
-    return jax.lax.fori_loop(0, (end - first + size - 1) // size, step, state)
+    count = (end - first + size - 1) // size
+    return jax.lax.fori_loop(0, count, step, state), count
 
 
 def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
@@ -113,10 +116,13 @@ def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int, lanes: int) -> 
     chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
     length = size << (chunks.bit_length() - 1)
     # Edges at multiples of 64 rows keep a block aligned, so that JAX can read it in place.
-    edges = [n * lane // lanes // 64 * 64 if n > 4096 else n * lane // lanes for lane in range(lanes)]
+    edges = [
+        n * lane // lanes // 64 * 64 if n > 4096 else n * lane // lanes for lane in range(lanes)
+    ]
     x64, stop = jax.config.read("jax_enable_x64"), threading.Event()
 
     def lane(state: PyTree, run: tuple[int, int]) -> PyTree:
+        running = None
         with jax.enable_x64(x64):  # a thread does not inherit its parent's context
             for first in range(*run, length):
                 if stop.is_set():
@@ -124,20 +130,23 @@ def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int, lanes: int) -> 
                 offset = min(first, n - length)
                 block = jax.tree.map(lambda leaf, at=offset: leaf[at : at + length], rows)
                 span = np.array([first - offset, min(run[1] - offset, length), offset])
-                state = jax.block_until_ready(compiled.advance(shared, state, block, span))
-        return state
+                state, latest = compiled.advance(shared, state, block, span)
+                jax.block_until_ready(running)  # two blocks in flight keep the core busy
+                running = latest
+        return jax.block_until_ready(state)
 
-    with ThreadPoolExecutor(lanes) as pool:
-        try:
-            states = list(pool.map(lane, states, pairwise([*edges, n])))
-        finally:
-            stop.set()  # on an interrupt, or an error in one lane
+    try:
+        states = list(_POOL.map(lane, states, pairwise([*edges, n])))
+    finally:
+        stop.set()  # on an interrupt, or an error in one lane
     return compiled.finish(shared, states)
 
 
 def _cores() -> int:
     process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    return (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
 
 
 def _bytes(tree: PyTree) -> int:

@@ -139,7 +139,8 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
             ):
                 outputs = inputs
             else:
-                same = eqn if _is_foreign(eqn) else (name, fingerprint(eqn.params), inputs)
+                action = eqn if _is_foreign(eqn) else (name, fingerprint(eqn.params))
+                same = action, inputs
                 if same not in ops:
                     ops[same] = _op(eqn, inputs, tuple(new(v.aval) for v in eqn.outvars), dtype)
                 outputs = ops[same].outputs

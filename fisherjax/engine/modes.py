@@ -23,36 +23,34 @@ class Modes:
     forward: bool = True  # whether a forward first derivative exists as well
 
     def gradient(self, f: Function) -> Function:
-        """The gradient in the first argument of `f`, which returns a scalar and an extra value."""
-        return (jax.grad if self.reverse else jax.jacfwd)(f, has_aux=True)
+        """The gradient in the first argument of `f`, which returns a scalar."""
+        return (jax.grad if self.reverse else jax.jacfwd)(f)
 
-    def hessian_product(self, gradient: Function, at: PyTree) -> tuple[PyTree, Function, Any]:
-        """The value of `gradient`, its derivative as a linear map, and its extra value."""
+    def hessian_product(self, gradient: Function, at: PyTree) -> tuple[PyTree, Function]:
+        """The value of `gradient`, and its derivative as a linear map."""
         if not self.reverse_again:
-            return jax.linearize(gradient, at, has_aux=True)
-        value, pull, extra = jax.vjp(gradient, at, has_aux=True)
-        return value, lambda v: pull(v)[0], extra  # a Hessian is its own transpose
+            return jax.linearize(gradient, at)
+        value, pull = jax.vjp(gradient, at)
+        return value, lambda v: pull(v)[0]  # a Hessian is its own transpose
 
     def hessian(self, f: Function, at: jax.Array) -> jax.Array:
-        _, product, _ = self.hessian_product(self.gradient(lambda v: (f(v), None)), at)
-        return over_basis(product, at.size, at.dtype, at.size)
+        return over_basis(self.hessian_product(self.gradient(f), at)[1], at.size, at.dtype, at.size)
 
-    def jacobian(self, f: Function, at: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The value and the Jacobian of a function with one output, or with many."""
-        if self.reverse and not jax.eval_shape(f, at).shape:
-            return jax.value_and_grad(f)(at)
+    def jacobian(self, f: Function, at: jax.Array, outputs: tuple[int, ...]) -> jax.Array:
+        """The Jacobian of a function whose result, a scalar or a long vector, has shape `outputs`."""
+        if self.reverse and not outputs:
+            return jax.grad(f)(at)
         if self.forward:
-            value, push = jax.linearize(f, at)
-            return value, over_basis(push, at.size, at.dtype, _COLUMNS).T
-        value, pull = jax.vjp(f, at)
-        return value, over_basis(lambda v: pull(v)[0], value.size, at.dtype, _COLUMNS)
+            return over_basis(lambda v: jax.jvp(f, (at,), (v,))[1], at.size, at.dtype, _COLUMNS).T
+        pull = jax.vjp(f, at)[1]
+        return over_basis(lambda v: pull(v)[0], outputs[0], at.dtype, _COLUMNS)
 
     def pullback(self, f: Function, at: jax.Array) -> Function:
         """`A -> A @ J` for the Jacobian of `f`. In reverse mode, J is never formed."""
         if self.reverse:
             pull = jax.vjp(f, at)[1]
             return jax.vmap(lambda row: pull(row)[0])
-        jacobian = self.jacobian(f, at)[1]
+        jacobian = jax.jacfwd(f)(at)
         return lambda rows: rows @ jacobian
 
     def jet(self, f: Function, t: jax.Array, order: int) -> jax.Array:
@@ -69,10 +67,10 @@ class Modes:
                 return jnp.stack(lower(t))
             (value, slope), (_, curvature) = jax.jvp(lower, (t,), (jnp.ones_like(t),))
         else:
-            gradient = self.gradient(lambda t: (f(t).sum(),) * 2)
+            value, gradient = f(t).sum(), self.gradient(lambda t: f(t).sum())
             if order == 1:
-                return jnp.stack(gradient(t)[::-1])
-            slope, product, value = self.hessian_product(gradient, t)
+                return jnp.stack([value, gradient(t)])
+            slope, product = self.hessian_product(gradient, t)
             curvature = product(jnp.ones_like(t))
         return jnp.stack([value, slope, curvature])
 
@@ -98,10 +96,11 @@ def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
 
     def works(modes: Modes, order: int) -> bool:
         def derivative(theta: jax.Array, *rest: Any) -> Any:
-            gradient = modes.gradient(lambda theta: (f(theta, *rest).sum(), None))
+            gradient = modes.gradient(lambda theta: f(theta, *rest).sum())
             if order == 1:
-                return gradient(theta)[0]
-            return modes.hessian_product(gradient, theta)[1](theta)
+                return gradient(theta)
+            # Some missing rules show only under vmap.
+            return jax.vmap(modes.hessian_product(gradient, theta)[1])(theta[None])
 
         try:
             jax.eval_shape(derivative, *arguments)

@@ -1,9 +1,7 @@
 """The passes over data that give scores, and observed or empirical information."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -61,11 +59,6 @@ class Pass:
     def finish(self, shared: PyTree, state: PyTree) -> PyTree:
         return state
 
-    def _faulty(self, theta: Any, consts: Any, row: Sequence[Any], value: jax.Array) -> jax.Array:
-        """Whether a row's value is not finite, or comes from a NaN that the function swallowed."""
-        witnesses = self.likelihood.nan_witnesses(theta, *row, *consts)
-        return reduce(or_, (jnp.isnan(w).any() for w in witnesses), ~jnp.isfinite(value).all())
-
 
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
     """`buffer` with `values` at the chunk's own rows."""
@@ -96,9 +89,11 @@ class Scores(Pass):
         (theta, consts, _), (buffer, failed) = arguments, state
 
         def score(row: list[Any]) -> tuple[jax.Array, jax.Array]:
-            value, slope = self.modes.jacobian(self.likelihood.near(theta, row, consts), theta)
+            f = self.likelihood.near(theta, row, consts)
+            slope = self.modes.jacobian(f, theta, self.likelihood.value.shape)
             # A sum is not finite if a term is not, and is far cheaper to test.
-            return slope, self._faulty(theta, consts, row, value + slope @ jnp.ones_like(theta))
+            finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
+            return slope, ~finite | self.likelihood.faulty(theta, *row, *consts)[0]
 
         scores, faulty = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
         return write_rows(buffer, scores, chunk), failed | faulty.any()
@@ -160,9 +155,9 @@ class Information(Pass):
 
         etas, design = self._local(shared, data, n)
         derive = outer_products if self.order == 1 else minus_hessians
-        values, curvature = derive(self.cut, self.modes, Local(shared, data, etas, weights))
+        curvature = derive(self.cut, self.modes, Local(shared, data, etas, weights))
         total = accumulate(self.cut, design, curvature, self._size, total)
-        faulty = jax.vmap(partial(self._faulty, shared.theta, shared.consts))(data, values)
+        faulty = jax.vmap(partial(self.cut.faulty, shared), axis_size=n)(etas, data)
         return total, failed | faulty.any()
 
     def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, jax.Array]:
@@ -191,7 +186,7 @@ class Information(Pass):
         def finite(row: list[Any]) -> jax.Array:
             f = self.likelihood.near(theta, row, consts)
             jet = self.modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
-            return ~self._faulty(theta, consts, row, jet)
+            return jnp.isfinite(jet).all() & ~self.likelihood.faulty(theta, *row, *consts)[0]
 
         screen = jax.vmap(finite, axis_size=len(zero))
         return jax.lax.cond(zero.any(), lambda: zero & ~screen(data), lambda: zero)

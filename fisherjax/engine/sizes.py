@@ -43,9 +43,11 @@ def chunk_shape(cut: Cut, modes: Modes, order: int, alone: bool) -> ChunkShape:
     if jax.default_backend() != "cpu":
         return ChunkShape(max(1, 32 * _MEMORY // per_row), columns)
     cached = _MEMORY // (2 if alone else 16) // per_row
-    least = 512 if alone else 128 if m > 1 else 256
+    least = 512 if alone else 128 if design <= 400 else 256
     rows = max(1, min(max(cached, least), 2048, 4 * _MEMORY // per_row))
-    return ChunkShape(1 << (rows.bit_length() - 1), columns)
+    # Just short of a power of two, at which the columns of a transpose fight for cache lines.
+    rows = 1 << (rows.bit_length() - 1)
+    return ChunkShape(rows - 8 if rows > 64 else rows, columns)
 
 
 def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:

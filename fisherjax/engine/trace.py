@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from fisherjax.engine.branches import guard
+from fisherjax.engine.finiteness import faultiness
 from fisherjax.engine.jaxprs import fingerprint, flatten, has_foreign_rules, opened, structure
 from fisherjax.engine.modes import Modes, choose_modes
-from fisherjax.engine.primitives import KEEPS_NAN, PIECEWISE, SMOOTH
+from fisherjax.engine.primitives import PIECEWISE, SMOOTH
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.repairs import repair
 from fisherjax.precision import full_products
@@ -84,25 +85,16 @@ class Likelihood:
             or (
                 use.name == "select_n"
                 and use.outputs == (self.value,)
-                and any(v.constant is not None and not np.isfinite(v.constant).any() for v in use.inputs)
+                and any(
+                    v.constant is not None and not np.isfinite(v.constant).any() for v in use.inputs
+                )
             )
             for use in self.program.consumers.get(op.outputs[0], ())
         )
 
     @cached_property
-    def nan_witnesses(self) -> Program:
-        """Values of which one is NaN if the data hold a NaN that the function's value does not show.
-
-        Scanning a wide `x` would cost a third of a logit's time. `x @ beta` tells as much.
-        """
-        witnesses = []
-        for leaf in (var for var in self.data if var.inexact):
-            reached = self.program.downstream([leaf], lambda op, v: op.name in KEEPS_NAN and v.inexact)
-            if self.value not in reached:
-                uses = (op for op in self.program.ops if leaf in op.inputs)
-                products = (op.outputs[0] for op in uses if op.name == "dot_general")
-                witnesses.append(next((v for v in products if 0 < v.size < leaf.size), leaf))
-        return self.program.part(self.program.inputs, witnesses)
+    def faulty(self) -> Program:
+        return faultiness(self.program, self.data)
 
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""

@@ -103,4 +103,6 @@ _diagonal = jax.jit(jnp.diagonal)
 
 @jax.jit
 def _sums_of_squares(scores: jax.Array) -> jax.Array:
-    return jnp.sum(scores**2, axis=0)
+    """Estimated from about a thousand rows: it only sets the step of a finite difference."""
+    stride = max(1, len(scores) // 1000)
+    return stride * jnp.sum(scores[::stride] ** 2, axis=0)

@@ -40,17 +40,23 @@ def right_or_refused(
         )
         problem = replace(problem, theta=theta, consts=consts, rows=rows)
         count = problem.observations if rows.weights is None else rows.weights.sum()
-        line = Line(theta, consts, natural_scale(theta, diagonal, count))
+        information = _per_observation(diagonal, count)
+        line = Line(theta, consts, natural_scale(theta, information))
         wrong = problem.fold(Differences(likelihood, order), line)
         if direct and wrong:
             raise _not_confirmed(problem, order, line)
         ok = ok if direct else ok & (wrong == 0)
         if order == 2 and may_have_kinks(likelihood):
-            jumps = kinked(likelihood, line, _sample(problem))
+            jumps = kinked(likelihood, theta, consts, information, _sample(problem))
             if direct and np.asarray(jumps).any():
                 raise _has_kinks(problem, np.asarray(jumps))
             ok = ok if direct else ok & ~jumps.any()
     return result if direct else nan_unless(ok, result)
+
+
+@jax.jit
+def _per_observation(diagonal: jax.Array, count: jax.Array) -> jax.Array:
+    return jnp.where(count > 0, diagonal / count, 0).astype(diagonal.dtype)
 
 
 def _constant(tree: PyTree) -> PyTree:
@@ -81,7 +87,9 @@ def _take(leaf: Any, index: np.ndarray) -> Any:
 
 
 def _locate(problem: Problem, job: Faults | Differences, arguments: PyTree) -> PyTree:
-    return jax.device_get(problem.fold(Located(job.likelihood, job.order, job, problem.n), arguments))
+    return jax.device_get(
+        problem.fold(Located(job.likelihood, job.order, job, problem.n), arguments)
+    )
 
 
 def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:

@@ -63,7 +63,11 @@ def fiducial(params: PyTree, names: tuple[str, ...], dtype: np.dtype) -> Fiducia
     own = layout.names
     spread = _spread(values, own, names)
     missing = frozenset(names) - set(own)
-    return Fiducial(spread, names, missing) if missing else Fiducial(spread, names, missing, layout, own)
+    return (
+        Fiducial(spread, names, missing)
+        if missing
+        else Fiducial(spread, names, missing, layout, own)
+    )
 
 
 def sources(own: Sequence[str], names: Sequence[str]) -> np.ndarray:

@@ -147,7 +147,9 @@ class Fisher:
             )
         if np.asarray(inverse.indefinite).any():
             place, item = _first(np.asarray(inverse.indefinite), inverse)
-            step = np.where(abs(item.least) > abs(item.least).max() / 10, item.least * item.scale, 0)
+            step = np.where(
+                abs(item.least) > abs(item.least).max() / 10, item.least * item.scale, 0
+            )
             direction = combination(self._terms(step / step[np.argmax(abs(item.least))]))
             raise MatrixError(
                 f"{place}The matrix is indefinite, so it has no covariance: the information is "

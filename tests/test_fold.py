@@ -1,0 +1,55 @@
+"""Every row counts once, however the rows are divided."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import agrees, close, logit, logit_data, logit_information
+
+import fisherjax as fj
+from fisherjax.engine import fold
+
+
+@pytest.mark.parametrize("n", [1, 2040, 2041, 16_319, 16_320, 50_021, 700_001])
+def test_any_number_of_rows(n):
+    beta, y, X = logit_data(n)
+    w = np.arange(n) % 3 + (n == 1)
+    want = logit_information(beta, X, w)
+    close(fj.observed(logit, beta, y, X, weights=w).matrix, want, 1e-12)
+    close(jax.jit(lambda *a: fj.observed(logit, *a, weights=w).matrix)(beta, y, X), want, 1e-12)
+
+
+@pytest.mark.parametrize("cores", [1, 3, 8])
+def test_any_number_of_cores(cores, monkeypatch):
+    monkeypatch.setattr(fold, "_cores", lambda: cores)
+    for n in (16_321, 1_100_003):
+        beta, y, X = logit_data(n)
+        first, second = (fj.observed(logit, beta, y, X).matrix for _ in range(2))
+        close(first, logit_information(beta, X), 1e-12)
+        np.testing.assert_array_equal(first, second)
+        np.testing.assert_array_equal(first, first.T)
+
+
+def test_wide_rows_go_in_short_chunks_and_many_parameters_in_batches(rng):
+    def loglik(p, y, x):
+        return -jnp.mean((y - jnp.tanh(jnp.sin(x * jnp.arange(300)[:, None] / 99) @ p**2)) ** 2)
+
+    agrees(loglik, rng.normal(size=37) / 9, rng.normal(size=1100), rng.normal(size=(1100, 37)))
+
+
+def test_faults_are_located_in_every_lane():
+    beta, y, X = logit_data(100_003)
+    rows = [0, 49_984, 50_001, 100_002]
+    X[rows, 1] = np.nan
+    with pytest.raises(fj.DataError) as caught:
+        fj.observed(logit, beta, y, X)
+    assert caught.value.rows.tolist() == rows
+
+
+def test_working_memory_under_jit_does_not_grow_with_the_rows():
+    def temporary(n):
+        shapes = [jax.ShapeDtypeStruct(s, float) for s in [(10,), (n,), (n, 10)]]
+        compiled = jax.jit(lambda *a: fj.observed(logit, *a)).lower(*shapes).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary(10**8) < 1.1 * temporary(10**6) < 2e6

@@ -1,0 +1,81 @@
+"""An index from the data is never silently wrapped or clamped."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import agrees, close
+
+import fisherjax as fj
+
+ALPHA, Y = np.array([0.1, 0.2, 0.3]), np.array([1.0, 2, 3, 4])
+USES = {
+    "a[g]": lambda a, g: a[g],
+    "take": lambda a, g: jnp.take(a, g),
+    "several": lambda a, g: a[jnp.stack([g, 0])].sum(),
+    "two axes": lambda a, g: jnp.outer(a, a)[g, -1],
+    "two index arrays": lambda a, g: jnp.outer(a, a)[g[None], jnp.array([-1])][0],
+    "along an axis": lambda a, g: jnp.take_along_axis(a, g[None], 0)[0],
+    "into a constant": lambda a, g: a[0] * jnp.array([1.0, 2, 3])[g],
+    "through a table of ids": lambda a, g: a[jnp.array([2, 0, 1])[g]],
+    "into a value of the row": lambda a, g: jax.nn.log_softmax(a * g)[g],
+    "from a float": lambda a, g: a[(g * 1.0).astype(int)],
+    "scatter": lambda a, g: jnp.zeros(3).at[g].add(1) @ a,
+    "segment_sum": lambda a, g: jax.ops.segment_sum(jnp.ones(1), g[None], 3) @ a,
+    "switch": lambda a, g: jax.lax.switch(g, [jnp.sum, jnp.mean, lambda a: a[0]], a),
+    "in a scan": lambda a, g: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, g[None])[0],
+    "in a cond": lambda a, g: jax.lax.cond(g != 7, lambda: a[g], lambda: 0.0),
+    "in a while_loop": lambda a, g: jax.lax.while_loop(lambda c: c < 1, lambda c: c + a[g], 0.0),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_out_of_range(use):
+    def loglik(a, y, g):
+        return -((y - USES[use](a, g)) ** 2)
+
+    assert np.isfinite(fj.empirical(loglik, ALPHA, Y, np.array([0, 2, 1, 2])).matrix).all()
+    with pytest.raises(fj.FisherError, match=r"(?s)(?=.*index from.*out of range).*rows? \d") as e:
+        fj.empirical(loglik, ALPHA, Y, np.array([0, 3, 1, 2]))
+    assert e.value.rows.tolist() == [1]
+    with pytest.raises(fj.FisherError, match="out of range") as e:
+        fj.empirical(loglik, ALPHA, Y, np.array([0, 2, 1, -1]))
+    assert e.value.rows.tolist() == [3]
+
+
+def group(a, y, x):
+    return -((y - a[x["group"]]) ** 2)
+
+
+@pytest.mark.parametrize("function", [fj.scores, fj.observed, fj.empirical])
+def test_ids_that_start_at_1(function):
+    message = r"x\.group is out of range in rows 2, 3: the first is 3.* 0 to 2.* subtract 1"
+    x = {"group": np.array([1, 2, 3, 3], np.int32)}
+    with pytest.raises(fj.DataError, match=message):
+        function(group, ALPHA, Y, x)
+    assert np.isnan(jax.tree.leaves(jax.jit(lambda x: function(group, ALPHA, Y, x))(x))[0]).all()
+
+
+def test_an_id_beyond_32_bits():
+    with pytest.raises(fj.DataError, match=r"row 0\b"):
+        fj.observed(group, ALPHA, Y, {"group": np.array([2**32, 0, 1, 2])})
+
+
+def test_a_row_of_weight_zero_may_have_any_id():
+    F = fj.observed(group, ALPHA, Y, {"group": np.array([0, -9, 1, 1])}, weights=[1, 0, 1, 1])
+    close(F.matrix, np.diag([2, 4, 0]))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda a, g: jnp.where(g > 0, a[g - 1], 0),
+        lambda a, g: jnp.where(g == 3, 1, jax.nn.sigmoid(a[g])),
+        lambda a, g: jnp.where((v := g - jnp.arange(1, 3)) >= 0, a[v], 0).sum(),
+        lambda a, g: jnp.take(a, g, mode="clip") + jnp.take(a, g, mode="wrap"),
+        lambda a, g: a[jnp.nonzero(jnp.arange(3) < g, size=2)[0]].sum(),
+        lambda a, g: jnp.interp(g * 0.9, jnp.arange(3.0), a),
+    ],
+)
+def test_indices_that_are_unused_or_handled_on_purpose(use):
+    agrees(lambda a, y, g: -((y - use(a, g)) ** 4), ALPHA, Y, np.arange(4))
