@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from numbers import Number
 from typing import Any, TypeAlias
@@ -36,7 +37,7 @@ def nan_unless(ok: Array, value: jax.Array) -> jax.Array:
     return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
 
 
-def leaf_name(path: jax.tree_util.KeyPath, root: str) -> str:
+def leaf_name(path: tuple[Any, ...], root: str) -> str:
     """`layer.w` or `layers[0]`, starting with `root` when the path starts with no name."""
     name = ""
     for entry in path:
@@ -45,21 +46,28 @@ def leaf_name(path: jax.tree_util.KeyPath, root: str) -> str:
     return name[1:] if name.startswith(".") else root + name
 
 
-def as_arrays(tree: PyTree) -> PyTree:
+def as_arrays(tree: PyTree, *, numbers_only: bool = False) -> PyTree:
     """The pytree with every kind of array as NumPy or JAX, and data frames as dicts of columns.
 
-    Numbers keep their type, and are copied only if they must be. Other leaves are untouched.
+    Numbers keep their type, and are copied only if they must be. Arrays and lists of anything else
+    become `Unusable`, or with `numbers_only` are left alone, as all other leaves are.
     """
-    return jax.tree.map(_convert, tree, is_leaf=lambda node: _list_shape(node) is not None)
+    entries = Number | np.generic if numbers_only else Number | np.generic | str | date | None
+
+    def convert(leaf: Any) -> Any:
+        array = _convert(leaf)
+        return leaf if numbers_only and isinstance(array, Unusable) else array
+
+    return jax.tree.map(convert, tree, is_leaf=lambda node: _list_shape(node, entries) is not None)
 
 
-def _list_shape(node: object) -> tuple[int, ...] | None:
+def _list_shape(node: object, entries: Any) -> tuple[int, ...] | None:
     """The shape of a rectangular nest of lists of scalars, or None for anything else."""
     if type(node) is not list:
         return None
-    if all(issubclass(t, Number | np.generic | str | None) for t in set(map(type, node))):
+    if all(issubclass(kind, entries) for kind in set(map(type, node))):
         return (len(node),)
-    shapes = {() if _is_scalar(item) else _list_shape(item) for item in node}
+    shapes = {() if _is_scalar(item) else _list_shape(item, entries) for item in node}
     shape = shapes.pop()
     return None if shapes or shape is None else (len(node), *shape)
 
@@ -97,6 +105,8 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
     kind = series.dtype
     if kind in (nw.Categorical, nw.Enum):
         return Unusable("is categorical: pass its integer codes", len(series))
+    if kind == nw.String or kind.is_temporal():  # converting these would be slow, and for nothing
+        return Unusable(f"holds {kind} values: encode them as numbers", len(series))
     if (kind.is_integer() or kind == nw.Boolean) and series.null_count():
         # As floats with NaN these would no longer work as indices or masks.
         rows = np.flatnonzero(series.is_null().to_numpy())

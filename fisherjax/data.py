@@ -79,7 +79,7 @@ class _Unreadable:
         )
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name.startswith("_"):
+        if name.startswith("_") and name not in ("__array__", "__jax_array__"):
             raise AttributeError(name)
         self._refuse()
 
@@ -88,7 +88,6 @@ _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul
 _PROTOCOLS = "eq ne lt le gt ge neg abs invert bool int float index hash str len iter getitem"
 for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()]:
     setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
-_Unreadable.__array__ = _Unreadable.__jax_array__ = _Unreadable._refuse  # type: ignore[attr-defined]
 
 
 def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:

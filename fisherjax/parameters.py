@@ -4,7 +4,7 @@ import difflib
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from numbers import Number
@@ -45,8 +45,34 @@ class Layout:
             pieces = iter(_traced_split(flat, shapes))
         else:  # on the host, where a new shape compiles nothing
             pieces = iter(jax.device_put(split(np.asarray(flat), shapes)))
-        static = iter(self.static)
+        static = (leaf.array if isinstance(leaf, _StaticArray) else leaf for leaf in self.static)
         return self.treedef.unflatten(next(static if s is None else pieces) for s in self.shapes)
+
+    def untraced(self) -> "Layout":
+        """Fit to outlive a transformation: a traced mask or key among the leaves becomes None."""
+        return replace(self, static=tuple(None if is_traced(v) else v for v in self.static))
+
+
+class _StaticArray:
+    """A mask or a key among the parameters. The static part of a pytree has to be comparable."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return hash(self.array.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, _StaticArray)
+            and (self.array.shape, self.array.dtype) == (other.array.shape, other.array.dtype)
+            and (self.array is other.array or bool((self.array == other.array).all()))
+        )
+
+
+def _static(leaf: Any) -> Any:
+    is_array = isinstance(leaf, np.ndarray | jax.Array) and not is_traced(leaf)
+    return _StaticArray(leaf) if is_array else leaf
 
 
 @lru_cache(maxsize=32)
@@ -75,12 +101,14 @@ _traced_split = jax.jit(split, static_argnums=1)  # traced once, not at every ca
 
 def ravel(params: PyTree, dtype: np.dtype) -> tuple[Array, Layout]:
     """The real leaves of `params` as one vector, in `ravel_pytree`'s order."""
-    paths, treedef = jax.tree.flatten_with_path(as_arrays(params))
+    paths, treedef = jax.tree.flatten_with_path(as_arrays(params, numbers_only=True))
     labels = tuple(leaf_name(path, "theta") for path, _ in paths)
     leaves = [leaf for _, leaf in paths]
     shapes = tuple(map(_shape, labels, leaves))
     real = [leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None]
-    static = tuple(leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is None)
+    static = tuple(
+        _static(leaf) for leaf, shape in zip(leaves, shapes, strict=True) if shape is None
+    )
     layout = Layout(treedef, labels, shapes, static)
     if not sum(layout.sizes):
         raise ParameterError(

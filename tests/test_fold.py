@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import agrees, close, logit, logit_data, logit_information
+from oracle import agrees, close, cut, logit, logit_data, logit_information
 
 import fisherjax as fj
 from fisherjax.engine import fold
+from fisherjax.engine.modes import Modes
+from fisherjax.engine.sizes import chunk_shape
 
 
 @pytest.mark.parametrize("n", [1, 2040, 2041, 16_319, 16_320, 50_021, 700_001])
@@ -53,3 +55,20 @@ def test_working_memory_under_jit_does_not_grow_with_the_rows():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary(10**8) < 1.1 * temporary(10**6) < 2e6
+
+
+def test_concrete_arguments_inside_jit_and_a_function_that_reads_no_data():
+    beta, y, X = logit_data(50_000)
+    scaled = jax.jit(lambda n: n * fj.observed(logit, beta, y, X))(2.0)
+    close(scaled.matrix, 2 * logit_information(beta, X))
+    assert fj.observed(lambda p, y: -(p**2), 1.0, y).matrix == 100_000
+
+
+def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng):
+    def loglik(b, y, t):
+        mean = b[0] * jnp.exp(-b[1] * t) + jnp.sin(b[2] * t) + (b[3] + b[4] * t + b[5] * t**2)
+        return jax.scipy.stats.norm.logpdf(y, mean, b[6])
+
+    arguments = loglik, rng.uniform(1, 2, 7), rng.normal(size=20_001), rng.uniform(size=20_001)
+    assert chunk_shape(cut(*arguments), Modes(), 2, alone=False, unroll=True).unrolled
+    agrees(*arguments)

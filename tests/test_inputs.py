@@ -307,3 +307,29 @@ def test_a_matrix_too_large_for_memory_is_refused_at_once(compilations):
     with pytest.raises(fj.SizeError, match=r"fj\.empirical"):
         fj.scores(lambda p, y: p[y], np.zeros(10**6), np.arange(10**6))
     assert not compilations
+
+
+def test_masks_keys_and_text_among_the_parameters_are_static():
+    def loglik(p, y):
+        assert p["labels"] == ["a", "b"]
+        noise = jax.random.uniform(p["key"], (2,), minval=1, maxval=1)
+        return -jnp.sum(p["mask"] * noise * p["b"] ** 2)
+
+    def information(mask):
+        params = {"b": np.ones(2), "mask": mask, "key": jax.random.key(0), "labels": ["a", "b"]}
+        return fj.observed(loglik, params, [0.0])
+
+    mask = np.array([True, False])
+    for F in (information(mask), jax.jit(information)(mask), information(mask.copy())):
+        close(jax.jit(lambda F: 2 * F)(F).matrix, np.diag([4, 0]))
+    assert information(mask).params["mask"].tolist() == [True, False]
+
+
+def test_a_function_that_writes_to_a_ref_is_refused():
+    def loglik(p, y):
+        total = jax.new_ref(0.0)
+        total[...] += p**2
+        return total[...]
+
+    with pytest.raises(fj.ModelError, match=r"jax\.Ref"):
+        fj.observed(loglik, 1.0, Y)

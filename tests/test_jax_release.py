@@ -1,4 +1,4 @@
-"""Two programs that jaxlib 0.10.2 and 0.11 compile wrongly on a CPU. pyproject.toml excludes those."""
+"""Programs of the kinds that jaxlib 0.10.2 and 0.11 compile wrongly on a CPU."""
 
 import jax
 import jax.numpy as jnp

@@ -144,6 +144,11 @@ def test_a_direct_call_sees_a_changed_global(make):
     assert fj.observed(loglik, 1.0, [0.0]).matrix == 6
 
 
+def test_a_jitted_function_with_a_rule_that_is_called_twice():
+    f = jax.jit(with_rule({"k": np.ones(1)}))
+    close(fj.scores(lambda p, y: f(p, y) + f(3 * p, y), 1.0, [0.0]), [[-20]])
+
+
 def test_a_changed_static_leaf_is_seen():
     def loglik(p, y):
         return -p["f"](p["a"])

@@ -134,6 +134,12 @@ def test_a_laplace_location_has_no_hessian_but_has_scores(n, unit, rng):
     close(fj.empirical(laplace, params, y).matrix[1, 1], n / unit**2)
 
 
+@pytest.mark.parametrize("size", [lambda r: jnp.sqrt(r**2), lambda r: jnp.linalg.norm(r[None])])
+def test_an_absolute_value_in_disguise(size, rng):
+    with pytest.raises(fj.DerivativeError, match="jumps"):
+        fj.observed(lambda mu, y: -size(y - mu), 0.0, rng.laplace(size=50))
+
+
 def test_a_laplace_scale_alone_is_regular(rng):
     agrees(lambda b, y: laplace({"mu": 0.0, "b": b}, y), 1.0, rng.laplace(size=50))
 

@@ -69,7 +69,7 @@ def columns(pieces: Sequence[jax.Array]) -> jax.Array:
 
 
 def _products(A: jax.Array, B: jax.Array) -> jax.Array:
-    """`A @ B` for each row. Written out when small, since that fuses and a batched product won't."""
+    """`A @ B` for each row. Written out when small: that fuses, and a batched product won't."""
     if A.shape[2] > 8:
         return A @ B
     first, *others = (A[:, :, i, None] * B[:, None, i] for i in range(A.shape[2]))

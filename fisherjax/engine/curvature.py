@@ -11,7 +11,7 @@ from fisherjax.engine.assemble import Curvature, columns, panels
 from fisherjax.engine.cut import Cut, Shared
 from fisherjax.engine.modes import Modes, over_basis
 from fisherjax.engine.program import split_like, total_size
-from fisherjax.engine.sizes import chunk_shape, unrolls
+from fisherjax.engine.sizes import ChunkShape
 
 
 class Local(NamedTuple):
@@ -29,7 +29,7 @@ def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
     at, n = cut.direct_values(shared), len(weights)
 
     def gradient(eta: list[jax.Array], row: list[Any]) -> Any:
-        return modes.gradient(lambda v: cut.after(*v, shared, row))((eta, at))
+        return modes.gradient(lambda v: cut.after(v[0], v[1], shared, row))((eta, at))
 
     if cut.likelihood.value.shape:  # a joint model: one row of many contributions
         row = [leaf[0] for leaf in data]
@@ -48,7 +48,7 @@ def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
     return Curvature(left * slopes[:, None], left * direct[:, None], own)
 
 
-def minus_hessians(cut: Cut, modes: Modes, local: Local) -> Curvature:
+def minus_hessians(cut: Cut, modes: Modes, local: Local, shape: ChunkShape) -> Curvature:
     """-w H, for each row's Hessian H. For the chain rule, -w s follows as a last direct column.
 
     Rows do not interact, so one derivative along a predictor serves all of them at once.
@@ -58,7 +58,7 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local) -> Curvature:
     at = (etas, cut.direct_values(shared))
 
     def loss(at: PyTree, row: list[Any], w: jax.Array) -> jax.Array:
-        return -jnp.sum(w * cut.after(*at, shared, row))
+        return -jnp.sum(w * cut.after(at[0], at[1], shared, row))
 
     def over_rows(f: Any, at: PyTree) -> PyTree:
         return jax.vmap(f, ((0, None), 0, 0))(at, data, weights)
@@ -77,13 +77,12 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local) -> Curvature:
         own, common = product((along, split_like(unit[m:], cut.direct)))
         return _join(cut, own, n), _join(cut, common)
 
-    if unrolls(cut, modes):
+    if shape.unrolled:
         H = over_rows(lambda at, *row: _entries(lambda v: loss(v, *row), at), at)
         own = jnp.stack([_join(cut, row[:m], n) for row in H])
         common = jnp.array([[entry.sum() for entry in row[m:]] for row in H])
     else:
-        batch = chunk_shape(cut, modes, 2, alone=False).columns
-        own, common = over_basis(column, m + d, weights.dtype, batch)
+        own, common = over_basis(column, m + d, weights.dtype, shape.columns)
     within, across, direct = own[:m].transpose(1, 2, 0), own[m:].transpose(1, 2, 0), common[m:]
     if cut.chained:
         across = jnp.concatenate([across, _join(cut, slope[0], n)[:, :, None]], axis=2)
@@ -96,12 +95,12 @@ def _entries(f: Any, at: PyTree) -> list[list[jax.Array]]:
 
     JAX then skips each term that does not involve the variable. A unit vector would not.
     """
-    scalars, tree = jax.tree.flatten(at)
+    scalars, tree = jax.tree.leaves(at), jax.tree.structure(at)
 
     def row(i: int) -> list[jax.Array]:
         def slopes(v: jax.Array) -> list[jax.Array]:
             later = [v, *scalars[i + 1 :]]
-            return jax.grad(lambda rest: f(tree.unflatten([*scalars[:i], *rest])))(later)
+            return jax.grad(lambda rest: f(jax.tree.unflatten(tree, [*scalars[:i], *rest])))(later)
 
         return jax.jvp(slopes, (scalars[i],), (jnp.ones_like(scalars[i]),))[1]
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.branches import guard
-from fisherjax.engine.program import Op, Var, split_like, total_size
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.program import Op, Program, Var, split_like, total_size
 from fisherjax.engine.taps import Predictor, find_taps, rearranged
-from fisherjax.engine.trace import Likelihood
 
 
 class Shared(NamedTuple):
@@ -118,11 +118,11 @@ class Cut:
         program = self.likelihood.program
         rest = (shared.theta, *shared.consts, *shared.held, *row)
 
-        def compute(variables: Sequence[Var]) -> list[jax.Array]:
-            return program.part((*self.tapped, *self._rest), variables)(*shared.tapped, *rest)
+        def compute(variables: Sequence[Var], source: Program = program) -> list[jax.Array]:
+            return source.part((*self.tapped, *self._rest), variables)(*shared.tapped, *rest)
 
-        dense, sparse = [], []
-        for predictor in self.predictors:
+        dense, sparse, etas = [], [], compute(self.etas)
+        for i, predictor in enumerate(self.predictors):
             if predictor.product is not None:
                 x = next(v for v in predictor.product.inputs if v not in predictor.coefficients)
                 dense.append([compute([x])[0][None]])
@@ -132,11 +132,14 @@ class Cut:
             slopes = jax.jacrev(lambda values, eta=eta: eta(*values, *rest)[0])(compute(terms))
             if any(op.name in ("log", "div", "pow") for op in eta.ops):
                 slopes = list(map(_finite, slopes))
+                # Nor may such a multiplier spoil a derivative of the result.
+                guarded = guard(program, [self.likelihood.theta], self.likelihood.data)
+                etas[i] = compute([predictor.eta], guarded)[0]
             slopes = [slope.reshape(predictor.eta.size, -1) for slope in slopes]
             dense.append(slopes[: len(predictor.coefficients)])
             sparse.append((predictor.eta, slopes[len(predictor.coefficients) :]))
         if not self.lookups:
-            return compute(self.etas), Design(dense, None, None)
+            return etas, Design(dense, None, None)
         starts = dict(zip(self.etas, np.cumsum([0, *(v.size for v in self.etas)]), strict=False))
         entries = total_size(self.etas)
         columns = [
@@ -145,7 +148,7 @@ class Cut:
             for slope in slopes
         ]
         slots = [self._look_up(op, shared, compute(op.inputs[1:])) for op in self.lookups]
-        return compute(self.etas), Design(dense, jnp.hstack(columns), jnp.concatenate(slots))
+        return etas, Design(dense, jnp.hstack(columns), jnp.concatenate(slots))
 
     def _look_up(self, op: Op, shared: Shared, indices: Sequence[jax.Array]) -> jax.Array:
         """The slots of the entries that `op` reads. A filled entry has no tangent, so no slot."""

@@ -1,4 +1,4 @@
-"""Checks of automatic derivatives against differences, for functions that are not plainly smooth."""
+"""Automatic derivatives against differences, for functions that are not plainly smooth."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +10,9 @@ import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.fold import Chunk
+from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Pass, Rows
 from fisherjax.engine.program import Op
-from fisherjax.engine.trace import Likelihood
 from fisherjax.precision import full_products
 
 # Multiples of the usual step. Both signs, since at a kink only one side can agree.
@@ -36,10 +36,13 @@ class Line(NamedTuple):
 
 
 @jax.jit
-def natural_scale(theta: jax.Array, information: jax.Array) -> jax.Array:
-    """Each parameter's scale, from its `information` in one observation."""
+def natural_scale(theta: jax.Array, information: jax.Array, most: float = 1e4) -> jax.Array:
+    """Each parameter's scale, from its `information` in one observation.
+
+    It is at `most` that many times the parameter's size, in case the information is rounding error.
+    """
     size, information = jnp.maximum(jnp.abs(theta), 1), jnp.abs(information)
-    scale = jnp.minimum(1 / jnp.sqrt(information), 1e6 * size)
+    scale = jnp.minimum(1 / jnp.sqrt(information), most * size)
     return jnp.where(information > 0, scale, size).astype(theta.dtype)
 
 
@@ -101,8 +104,9 @@ def may_have_kinks(likelihood: Likelihood) -> bool:
     At other kinks, such as those of a ReLU, the jump has mean zero and the Hessian misses nothing
     on average. At these it misses a point mass: all of a Laplace location's information.
     """
-    from_y = likelihood.program.downstream(likelihood.responses)
-    return any(op.outputs[0] in from_y and not _iterates(op) for op in likelihood.suspects)
+    return any(
+        op.outputs[0] in likelihood.from_y and not _iterates(op) for op in likelihood.suspects
+    )
 
 
 @partial(jax.jit, static_argnums=0)
@@ -126,7 +130,7 @@ def kinked(
     # Where the kinks hold all the information, only the scores know the scale.
     scores = jax.vmap(modes.gradient(term), (None, 0, 0))(theta, *sample)
     spread = jnp.sum(scores**2, axis=0) / jnp.sum(sample.weights**2)
-    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread))
+    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, most=1e9))
     direction = line.direction
 
     def gap(reach: jax.Array, panels: jax.Array) -> jax.Array:

@@ -53,15 +53,24 @@ class Job(Protocol):
 def fold(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
     """Run `job` over the `n` rows of each array in `rows`."""
     compiled = _compiled(job)
-    on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
-    if on_host and n >= 8 * job.chunk_rows(alone=False):
-        # Each lane has a state to fill and merge, which must be small beside the data.
-        state = compiled.start.eval_shape(compiled.prepare.eval_shape(arguments))
-        room = min(_STATE_BYTES, max(_bytes(rows), _BLOCK_BYTES))
-        lanes = min(_cores(), _MOST_LANES, room // _bytes(state))
-        if lanes > 1 or _bytes(rows) > 8 * _BLOCK_BYTES:
-            return _in_lanes(job, arguments, jax.tree.map(np.asarray, rows), n, max(lanes, 1))
+    lanes = _count_lanes(job, arguments, rows, n)
+    # Inside `jit`, even a result of concrete arguments is traced.
+    if lanes and not is_traced(shared := compiled.prepare(arguments)):
+        return _in_lanes(job, shared, jax.tree.map(np.asarray, rows), n, lanes)
     return compiled.whole(n, arguments, rows)
+
+
+def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
+    """How many threads should feed blocks from the host. With 0, the fold is one program."""
+    on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
+    if not (on_host and jax.tree.leaves(rows) and n >= _MOST_LANES * job.chunk_rows(alone=False)):
+        return 0
+    # Each lane has a state to fill and merge, which must be small beside the data.
+    compiled = _compiled(job)
+    state = compiled.start.eval_shape(compiled.prepare.eval_shape(arguments))
+    room = min(_STATE_BYTES, max(_bytes(rows), _BLOCK_BYTES))
+    lanes = min(_cores(), _MOST_LANES, room // _bytes(state))
+    return lanes if lanes > 1 else int(_bytes(rows) > 8 * _BLOCK_BYTES)
 
 
 def _whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
@@ -104,14 +113,13 @@ def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
     return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))
 
 
-def _in_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int, lanes: int) -> PyTree:
+def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, lanes: int) -> PyTree:
     """The fold on a CPU, with one thread and one run of rows for each core.
 
     XLA runs a loop of cache-sized steps on one core. Blocks of a fixed size also bound the copy
     that JAX makes of NumPy data, and serve any number of rows without compiling again.
     """
     compiled, size = _compiled(job), job.chunk_rows(alone=False)
-    shared = compiled.prepare(arguments)
     states = [compiled.start(shared) for _ in range(lanes)]
     chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
     length = size << (chunks.bit_length() - 1)
@@ -154,16 +162,16 @@ def _bytes(tree: PyTree) -> int:
 
 
 class _Compiled(NamedTuple):
-    whole: Callable[..., Any]
-    prepare: Callable[..., Any]
-    start: Callable[..., Any]
-    advance: Callable[..., Any]
-    finish: Callable[..., Any]
+    whole: Any
+    prepare: Any
+    start: Any
+    advance: Any
+    finish: Any
 
 
 @lru_cache(maxsize=128)
 def _compiled(job: Job) -> _Compiled:
-    def jit(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    def jit(f: Callable[..., Any], **options: Any) -> Any:
         def run(*args: Any) -> Any:
             with full_products(job.dtype):
                 return f(*args)

@@ -8,16 +8,19 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from fisherjax.engine.primitives import SMOOTH_RULES
 from fisherjax.engine.program import Op, Program, Var, cast
+from fisherjax.errors import ModelError
 from fisherjax.precision import retyped
 
 # The parameter that holds the body, for calls that are inlined and for control flow.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+_WRITES = ("new_ref", "ref", "swap", "addupdate")  # a `Program` knows data flow only
 _DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
 _JAX_SOURCE = Path(jax.__file__).parent / "_src"
 _STRUCTURES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -30,7 +33,7 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
 
 def nested(value: object) -> Iterator[Any]:
     """The jaxprs in the parameters of an equation."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(opened(value)[0], Jaxpr):
         yield opened(value)[0]
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
@@ -51,7 +54,7 @@ def jax_function(eqn: JaxprEqn) -> str | None:
 
 def fingerprint(value: Any) -> Any:
     """A hashable value that is equal for two parameters of an equation only if they act alike."""
-    if isinstance(value, Jaxpr | ClosedJaxpr):
+    if isinstance(opened(value)[0], Jaxpr):
         jaxpr, consts = opened(value)
         if jaxpr not in _STRUCTURES:  # a jitted function brings the same jaxpr to every trace
             _STRUCTURES[jaxpr] = structure(jaxpr)
@@ -65,7 +68,7 @@ def fingerprint(value: Any) -> Any:
         return value.debug_info.func_src_info
     if isinstance(value, jax.core.Tracer):
         return object()
-    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     if isinstance(value, float | complex) or (hasattr(value, "__array__") and not callable(value)):
         array = np.asarray(value)
@@ -77,15 +80,17 @@ def fingerprint(value: Any) -> Any:
     return value
 
 
+def _literal_key(literal: Any) -> Any:
+    return literal.aval.dtype, fingerprint(literal.val)
+
+
 def structure(jaxpr: Any) -> Any:
     """The fingerprint of a jaxpr, with its literals and nested constants but not its own."""
     number = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     types = tuple((var.aval.shape, var.aval.dtype) for var in number)
 
     def refer(atom: Any) -> Any:
-        if isinstance(atom, Literal):
-            return atom.aval.dtype, fingerprint(atom.val)
-        return number[atom]
+        return _literal_key(atom) if isinstance(atom, Literal) else number[atom]
 
     eqns = []
     for eqn in jaxpr.eqns:
@@ -125,11 +130,14 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
         def read(atom: Any) -> Var:
             if not isinstance(atom, Literal):
                 return env[atom]
-            key = atom.aval.dtype, fingerprint(atom.val)
-            return literals.setdefault(key, new(atom.aval, atom.val))
+            return literals.setdefault(_literal_key(atom), new(atom.aval, atom.val))
 
         for eqn in jaxpr.eqns:
             name, inputs = _name(eqn), tuple(map(read, eqn.invars))
+            if name in _WRITES:
+                raise ModelError(
+                    "The log-likelihood writes to a jax.Ref. Use array.at[...].set(...) instead."
+                )
             outputs: Sequence[Var]
             if name in _CALLS:
                 body, values = opened(eqn.params[_CALLS[name]])
@@ -188,7 +196,7 @@ def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype:
 
 
 def _bind(
-    eqn: JaxprEqn, params: dict[str, Any], rigid: bool, outputs: Sequence[Var], *args: Any
+    eqn: Any, params: dict[str, Any], rigid: bool, outputs: Sequence[Var], *args: Any
 ) -> list[Any]:
     if rigid:
         args = tuple(cast(arg, var.aval.dtype) for arg, var in zip(args, eqn.invars, strict=True))

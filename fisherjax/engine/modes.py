@@ -37,7 +37,7 @@ class Modes:
         return over_basis(self.hessian_product(self.gradient(f), at)[1], at.size, at.dtype, at.size)
 
     def jacobian(self, f: Function, at: jax.Array, outputs: tuple[int, ...]) -> jax.Array:
-        """The Jacobian of a function whose result, a scalar or a long vector, has shape `outputs`."""
+        """The Jacobian of a function with shape `outputs`: a scalar, or a long vector."""
         if self.reverse and not outputs:
             return jax.grad(f)(at)
         if self.forward:

@@ -14,10 +14,10 @@ from fisherjax.engine.assemble import Blocks, Curvature, accumulate, assemble, p
 from fisherjax.engine.curvature import Local, minus_hessians, outer_products
 from fisherjax.engine.cut import Cut, Design, Shared, cut_of
 from fisherjax.engine.fold import Chunk
+from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.program import total_size
-from fisherjax.engine.sizes import chunk_shape
-from fisherjax.engine.trace import Likelihood
+from fisherjax.engine.sizes import ChunkShape, chunk_shape
 
 
 class Rows(NamedTuple):
@@ -111,6 +111,13 @@ class Information(Pass):
     """
 
     traced_weights: bool
+    many_rows: bool  # enough to repay a longer compilation
+
+    def _shape(self, alone: bool) -> ChunkShape:
+        return chunk_shape(self.cut, self.modes, self.order, alone, unroll=self.many_rows)
+
+    def chunk_rows(self, alone: bool) -> int:
+        return self._shape(alone).rows
 
     @property
     def _bordered(self) -> bool:
@@ -154,8 +161,11 @@ class Information(Pass):
         weights = jnp.broadcast_to(weights, (n, *shape)).astype(self.dtype)
 
         etas, design = self._local(shared, data, n)
-        derive = outer_products if self.order == 1 else minus_hessians
-        curvature = derive(self.cut, self.modes, Local(shared, data, etas, weights))
+        local = Local(shared, data, etas, weights)
+        if self.order == 1:
+            curvature = outer_products(self.cut, self.modes, local)
+        else:
+            curvature = minus_hessians(self.cut, self.modes, local, self._shape(alone=False))
         total = accumulate(self.cut, design, curvature, self._size, total)
         faulty = jax.vmap(partial(self.cut.faulty, shared), axis_size=n)(etas, data)
         return total, failed | faulty.any()

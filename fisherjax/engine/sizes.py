@@ -17,9 +17,10 @@ _MEMORY = 1 << 20  # numbers in flight for one chunk
 class ChunkShape(NamedTuple):
     rows: int
     columns: int  # of a Hessian
+    unrolled: bool  # whether the Hessian is written out entry by entry
 
 
-def unrolls(cut: Cut, modes: Modes) -> bool:
+def _unrolls(cut: Cut, modes: Modes) -> bool:
     """Whether the Hessian is in a few scalars, of a function short enough to write out for each."""
     varying = (*cut.etas, *cut.direct)
     return (
@@ -30,24 +31,27 @@ def unrolls(cut: Cut, modes: Modes) -> bool:
     )
 
 
-def chunk_shape(cut: Cut, modes: Modes, order: int, alone: bool) -> ChunkShape:
-    """Enough rows to spread the cost of starting each operation, and few enough to stay in cache."""
+def chunk_shape(
+    cut: Cut, modes: Modes, order: int, alone: bool, unroll: bool = False
+) -> ChunkShape:
+    """Enough rows to spread the cost of starting an operation, and few enough to stay in cache."""
     m, d = total_size(cut.etas), total_size(cut.direct)
     width = cut.width * (1 if modes.reverse else m + d)
-    together = order == 2 and not unrolls(cut, modes)
+    unrolled = unroll and _unrolls(cut, modes)
+    together = order == 2 and not unrolled
     columns = int(np.clip(8 * _MEMORY // width, 1, min(m + d, 32))) if together else 1
     design = sum(total_size(p.coefficients) for p in cut.predictors)
     looked_up = total_size(op.outputs[0] for op in cut.lookups)
     assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d
     per_row = width * columns + assembly + total_size(cut.likelihood.data)
     if jax.default_backend() != "cpu":
-        return ChunkShape(max(1, 32 * _MEMORY // per_row), columns)
+        return ChunkShape(max(1, 32 * _MEMORY // per_row), columns, unrolled)
     cached = _MEMORY // (2 if alone else 16) // per_row
     least = 512 if alone else 128 if design <= 400 else 256
     rows = max(1, min(max(cached, least), 2048, 4 * _MEMORY // per_row))
     # Just short of a power of two, at which the columns of a transpose fight for cache lines.
     rows = 1 << (rows.bit_length() - 1)
-    return ChunkShape(rows - 8 if rows > 64 else rows, columns)
+    return ChunkShape(rows - 8 if rows > 64 else rows, columns, unrolled)
 
 
 def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:

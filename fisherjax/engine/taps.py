@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.primitives import LOOKUPS, MOVES, SUMS
 from fisherjax.engine.program import Op, Var, total_size
-from fisherjax.engine.trace import Likelihood
 
 _LONGEST = 32  # entries of one predictor; each costs a derivative of every other
 _MOST = 24  # predictors; each pair costs a block of compiled code
@@ -142,7 +142,7 @@ def _passes(op: Op, through: set[Var]) -> bool:
 
 
 def rearranged(likelihood: Likelihood, *, grow: bool) -> set[Var]:
-    """The shared values whose entries are theta's own. With `grow`, they may repeat or be padded."""
+    """The values whose entries are theta's own. With `grow`, they may repeat or be padded."""
     found = {likelihood.theta}
     for op in likelihood.program.ops:
         varying = [var for var in op.inputs if var in likelihood.active]

@@ -92,7 +92,9 @@ def _information(problem: Problem, order: int) -> Fisher:
     p = problem.theta.size
     remedy = "Move the parameters that you can hold fixed out of params, and close over them."
     require_room(p, p, problem.theta.dtype, copies=4, remedy=remedy)
-    job = Information(problem.likelihood, order, is_traced(problem.rows.weights))
+    job = Information(
+        problem.likelihood, order, is_traced(problem.rows.weights), problem.n > 20_000
+    )
     matrix, ok = problem.fold(job, problem.arguments())
     matrix = right_or_refused(problem, order, matrix, ok, _diagonal)
     return evaluated_at(matrix, problem.theta, problem.layout)

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from fisherjax.arrays import Array, PyTree, is_traced
 from fisherjax.data import Data, read, read_weights
 from fisherjax.engine.fold import Job, fold
+from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Rows
-from fisherjax.engine.trace import Likelihood, trace
+from fisherjax.engine.trace import trace
 from fisherjax.errors import DataError, FisherError, ModelError, ParameterError, listing
 from fisherjax.models.model import Joint, ModelLike, as_model
 from fisherjax.parameters import Layout, ravel
@@ -61,7 +62,7 @@ def bind(
     model = as_model(model)
     joint = isinstance(model, Joint)
     theta, layout = ravel(params, working)
-    if not is_traced(theta) and not np.isfinite(theta).all():
+    if isinstance(theta, np.ndarray) and not np.isfinite(theta).all():
         names = [layout.names[i] for i in np.flatnonzero(~np.isfinite(theta))]
         raise ParameterError(f"The value of {listing(names)} is not finite. Pass finite values.")
     data = read(y, x, weights)

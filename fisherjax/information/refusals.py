@@ -97,6 +97,8 @@ def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
     if problem.joint and flags.size < max(2, problem.observations):
         return "for this data set", np.zeros(0, int)
     rows = np.flatnonzero(flags)
+    if not len(rows):
+        return "once summed over the rows", rows
     return f"in {name_rows(rows, 'contribution' if problem.joint else 'row')}", rows
 
 
@@ -145,11 +147,11 @@ def _not_finite(problem: Problem, order: int, diagonal: np.ndarray) -> FisherErr
             "this error: ids start at 0." * in_loop,
             rows,
         )
-    place, rows = _where(problem, found.derivative) if found.derivative.any() else ("", ())
+    place, rows = _where(problem, found.derivative)
     names = _named(problem, ~np.isfinite(diagonal)) or "the parameters"
     return DerivativeError(
         f"The {'first' if order == 1 else 'first or second'} derivative in {names} is not finite "
-        f"{place or 'once summed over the rows'}. Usual causes are a mean or probability of "
+        f"{place}. Usual causes are a mean or probability of "
         "exactly 0 or 1 (use its log or logit), a root or fractional power at 0, repeated "
         "eigenvalues (use cholesky or slogdet), and overflow (rescale). To leave out a term, "
         "write jnp.where(condition, term, 0).",

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from fisherjax.arrays import Array, PyTree, is_traced
 from fisherjax.errors import ParameterError, listing
 from fisherjax.parameters import Layout, positions, ravel
 
-static = partial(field, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -22,10 +21,12 @@ class Fiducial:
     """Values in the order of `names`, and the pytree in which to show them."""
 
     values: Array  # 0 where missing
-    names: tuple[str, ...] = static()
-    missing: frozenset[str] = static(default=frozenset())
-    layout: Layout | None = static(default=None)  # None for a flat mapping by name
-    order: tuple[str, ...] = static(default=())  # the name of each entry of the layout
+    names: tuple[str, ...] = field(metadata=_STATIC)
+    missing: frozenset[str] = field(default=frozenset(), metadata=_STATIC)
+    layout: Layout | None = field(default=None, metadata=_STATIC)  # None for a flat mapping by name
+    order: tuple[str, ...] = field(
+        default=(), metadata=_STATIC
+    )  # the name of each entry of the layout
 
     def shaped(self, vector: Array) -> PyTree:
         """`vector`, which is in the order of `names`, in the shape of the parameters."""
@@ -53,6 +54,7 @@ def fiducial(params: PyTree, names: tuple[str, ...], dtype: np.dtype) -> Fiducia
     if hasattr(params, "keys") and set(params.keys()) <= set(names):
         params = dict(params)  # a pandas Series that is indexed by name
     values, layout = ravel(params, dtype)
+    layout = layout.untraced()
     if not isinstance(params, Mapping) and set(layout.names) != set(names):
         if len(values) != len(names):
             raise ParameterError(

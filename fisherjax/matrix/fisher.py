@@ -131,7 +131,7 @@ class Fisher:
         result, inverse = invert(self._matrix, kind)
         if not is_traced(inverse):
             self._require_covariance(inverse)
-            singular = np.asarray(inverse.undetermined).any(axis=-1)
+            singular = np.asarray(np.any(np.asarray(inverse.undetermined), axis=-1))
             if singular.any():
                 place, item = _first(singular, inverse)
                 message = place + singular_note(self._directions(item))
@@ -174,7 +174,7 @@ class Fisher:
         """The information of `n` such experiments. An array of `n` runs over the batch axes."""
         if not isinstance(n, Number | np.ndarray | jax.Array) or jnp.iscomplexobj(n):
             return NotImplemented
-        if not is_traced(n) and not np.all((np.asarray(n) >= 0) & np.isfinite(n)):
+        if not is_traced(n) and not np.all((np.asarray(n) >= 0) & (np.asarray(n) < np.inf)):
             raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
         return _new(_multiple(self._matrix, n), self._at)
 
@@ -202,7 +202,7 @@ class Fisher:
 
 def evaluated_at(matrix: jax.Array, theta: Array, layout: Layout) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
-    return _new(matrix, Fiducial(theta, layout.names, layout=layout, order=layout.names))
+    return _new(matrix, Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names))
 
 
 def _new(matrix: jax.Array, at: Fiducial) -> Fisher:
@@ -261,7 +261,10 @@ def _aligned_sum(a: Array, from_a: Array, b: Array, from_b: Array, agree: Array)
     def spread(matrix: Array, index: Array) -> jax.Array:
         return jnp.asarray(matrix).at[..., index[:, None], index].get(mode="fill", fill_value=0)
 
-    return nan_unless(agree[..., None, None], spread(a, from_a) + spread(b, from_b))
+    # The sum is only as precise as its coarser term, and its rank must be judged so.
+    coarser = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    total = (spread(a, from_a) + spread(b, from_b)).astype(coarser)
+    return nan_unless(agree[..., None, None], total)
 
 
 @jax.jit
