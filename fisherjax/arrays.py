@@ -83,6 +83,8 @@ def _convert(leaf: Any) -> Any:
         return jnp.asarray(leaf) if _holds_tracers(leaf) else _numbers(np.asarray(leaf))
     if isinstance(leaf, np.ndarray):
         return _numbers(leaf)
+    if (pa := nw.dependencies.get_pyarrow()) and isinstance(leaf, pa.Array | pa.RecordBatch):
+        leaf = pa.chunked_array([leaf]) if isinstance(leaf, pa.Array) else pa.table(leaf)
     try:
         native = nw.from_native(leaf, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError as error:
@@ -105,7 +107,9 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
     kind = series.dtype
     if kind in (nw.Categorical, nw.Enum):
         return Unusable("is categorical: pass its integer codes", len(series))
-    if kind == nw.String or kind.is_temporal():  # converting these would be slow, and for nothing
+    if kind in (nw.Int128, nw.UInt128):
+        return _column(series.cast(nw.Float64))
+    if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.List, nw.Array)):
         return Unusable(f"holds {kind} values: encode them as numbers", len(series))
     if (kind.is_integer() or kind == nw.Boolean) and series.null_count():
         # As floats with NaN these would no longer work as indices or masks.
@@ -121,15 +125,22 @@ def _numbers(array: np.ndarray) -> Any:
         return OrderedDict((name, _numbers(array[name])) for name in array.dtype.names)
     if array.dtype == object:
         kinds = set(map(type, array.flat))
-        if kinds <= {np.ndarray, list} and len(set(map(np.shape, array.flat))) == 1:
-            return _numbers(np.array(array.tolist()))  # a column of vectors
+        if kinds <= {np.ndarray, list} and len(set(map(len, array.flat))) == 1:
+            return _numbers(np.array(array.tolist(), dtype=object))  # a column of vectors
+        if (pd := nw.dependencies.get_pandas()) and type(pd.NA) in kinds:
+            return _numbers(np.where(pd.isna(array), None, array))  # type: ignore[call-overload]
         if all(issubclass(t, Number | np.bool_ | Decimal | None) for t in kinds):
             array = np.array(array.tolist())
             array = array.astype(float) if array.dtype == object else array
-    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
+    if array.dtype.kind == "m" or not (
+        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
+    ):
         length = len(array) if array.ndim else 1
         return Unusable(f"holds {array.dtype} values: encode them as numbers", length)
     if np.ma.is_masked(array):
         array = np.where(np.ma.getmaskarray(array), np.nan, np.asarray(array))
-    native = float if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    too_wide = array.dtype == np.longdouble or (
+        array.dtype == np.uint64 and array.max(initial=0) >= 2**63
+    )
+    native = float if too_wide else array.dtype.newbyteorder("=")
     return np.asarray(array, dtype=native)

@@ -112,7 +112,8 @@ def ravel(params: PyTree, dtype: np.dtype) -> tuple[Array, Layout]:
     layout = Layout(treedef, labels, shapes, static)
     if not sum(layout.sizes):
         raise ParameterError(
-            "params holds no real numbers. Pass an array, or a pytree such as {'mu': 0.0}."
+            "params holds no real numbers. Pass an array, or a pytree such as {'mu': 0.0}. "
+            "A dataclass needs jax.tree_util.register_dataclass."
         )
     xp = jnp if is_traced(real) else np
     return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout

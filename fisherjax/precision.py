@@ -36,12 +36,8 @@ def full_products(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
 
 
 def widened(dtype: np.dtype, working: np.dtype) -> np.dtype:
-    """The type in which the user's function sees data of type `dtype`.
-
-    Booleans stay, because `~` on an integer is not logical negation. JAX would send them
-    through float32, but a traced program is retyped so that it does not.
-    """
-    if jnp.issubdtype(dtype, jnp.integer):
+    """The type in which the user's function sees data of type `dtype`."""
+    if jnp.issubdtype(dtype, jnp.integer) or dtype == bool:
         return jax.dtypes.canonicalize_dtype(np.int64)
     return retyped(dtype, working)
 

@@ -99,11 +99,14 @@ def test_gradients_at_repeated_eigenvalues_and_beside_a_degeneracy():
 def test_batches():
     F = fisher(np.stack([M, np.full((2, 2), np.nan), 4 * M]), {"a": 1, "b": 2})
     np.testing.assert_allclose(F.stderr()["a"], np.sqrt(2 / 7) * np.array([1, np.nan, 0.5]))
-    assert F.degeneracies() == [[], [], []]
+    assert F.degeneracies() == [[], None, []]
     assert F.params["b"].tolist() == [2, 2, 2]
     np.testing.assert_allclose(jax.vmap(fj.Fisher.covariance)(F), F.covariance())
     close((F + fisher(M)).matrix[2], 5 * M)
     close((np.array([1, 2]) * fisher(M)).matrix, [M, 2 * M])
+    assert fisher(F.matrix, {"a": np.arange(3), "b": [4, 5, 6]}).params["b"].tolist() == [4, 5, 6]
+    with pytest.raises(fj.MatrixError, match="do not broadcast"):
+        np.ones(2) * F
     assert "batch of shape (3,)" in repr(F)
     with pytest.raises(fj.MatrixError, match=r"At \[1\] in the batch"):
         fisher([M, -M]).stderr()
@@ -161,6 +164,8 @@ def test_multiples():
         F * F
     with pytest.raises(TypeError):
         F + 1
+    with pytest.raises(fj.MatrixError, match="Wrap the array"):
+        M + F
 
 
 @pytest.mark.parametrize(
@@ -168,6 +173,10 @@ def test_multiples():
     [
         ((M, ["a"]), r"shape \(\.\.\., 1, 1\)"),
         ((M, "ab"), "list of strings"),
+        ((M, {"a", "b"}), "list of strings"),
+        ((pd.DataFrame(M, columns=["b", "a"]), ["a", "b"]), "labelled b, a"),
+        ((M, ["a", "b"], pd.Series({"b": 2, "A": 1})), "no parameter named A"),
+        ((M, ["a", "b"], {"a": np.nan}), "not finite"),
         ((M, ["a", "a"]), "named a"),
         (([[1, 2], [3]], ["a", "b"]), "not a rectangular"),
         (([[1, 2], [0, 9]], ["a", "b"]), "not symmetric.* a and b"),
@@ -202,4 +211,13 @@ def test_the_printed_table():
     ]
     assert "(a - 0.5*b)" in repr(fisher(SINGULAR))
     assert len(repr(fj.Fisher(np.eye(99), [f"p{i}" for i in range(99)])).split("\n")) == 43
-    jax.jit(lambda F: repr(F) and None)(fisher(M))
+    F, shown = fisher(M), []
+    jax.jit(lambda G: shown.extend([repr(F), repr(G)]))(F)
+    assert shown == [repr(F), "Fisher matrix of 2 parameters: a, b"]
+
+
+@pytest.mark.parametrize("r", [0.3, 0.7])
+def test_rank_is_judged_at_the_precision_of_the_entries(r):
+    F = fisher(np.array([[1, r], [r, r * r]], np.float32))
+    assert F.matrix.dtype == np.float64
+    assert len((2 * F + fj.Fisher([[1]], ["c"])).degeneracies()) == 1

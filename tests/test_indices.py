@@ -79,3 +79,9 @@ def test_a_row_of_weight_zero_may_have_any_id():
 )
 def test_indices_that_are_unused_or_handled_on_purpose(use):
     agrees(lambda a, y, g: -((y - use(a, g)) ** 4), ALPHA, Y, np.arange(4))
+
+
+@pytest.mark.parametrize("use", [lambda a: a[3], lambda a: a[np.array([1, 3])].sum()])
+def test_a_constant_index_past_the_end(use):
+    with pytest.raises(fj.ModelError, match="uses the index 3, but valid ones run from 0 to 2"):
+        fj.observed(lambda a, y: -((y - use(a)) ** 2), ALPHA, Y)

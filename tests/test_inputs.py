@@ -333,3 +333,43 @@ def test_a_function_that_writes_to_a_ref_is_refused():
 
     with pytest.raises(fj.ModelError, match=r"jax\.Ref"):
         fj.observed(loglik, 1.0, Y)
+
+
+@pytest.mark.parametrize(
+    ("use", "want"),
+    [
+        (lambda a, b, c: a + b - c, [2, 0, -1]),
+        (lambda a, b, c: -a * (b ^ c), [-1, -1, 0]),
+        (lambda a, b, c: (a + b) * ~c, [2, 0, 0]),
+        (lambda a, b, c: ~(a & (b > 0)) + jnp.log1p(a), [np.log(2), 1 + np.log(2), 1]),
+        (lambda a, b, c: jnp.array([3.0, 5.0])[a], [5, 5, 3]),
+        (lambda a, b, c: jnp.sum(jnp.ones(1), where=a[None]), [1, 1, 0]),
+    ],
+)
+def test_booleans_count_and_mask(use, want):
+    y = [np.array(v, bool) for v in ([1, 1, 0], [1, 0, 0], [0, 1, 1])]
+    close(fj.scores(lambda p, y: p * use(*y), 1.0, y)[:, 0], want, 1e-15)
+
+
+def test_large_integers_do_not_wrap():
+    start = 1_700_000_000_000_000_000
+    y = np.array([start + 1, start + 100_000])
+    close(fj.scores(lambda p, y: p * (1 + (y - start) ** 4), 1.0, y) / np.c_[[2, 1e20]], [[1], [1]])
+    close(fj.scores(lambda p, y: p * y, 1.0, np.array([2**63 + 1], np.uint64)), [[2.0**63]])
+
+
+def test_unusual_columns():
+    close(fj.observed(by_name, BETA, Y, pa.record_batch(columns())).matrix, WANT)
+    wide = pl.DataFrame(columns(id=pl.Series(range(40), dtype=pl.Int128)))
+    close(fj.observed(by_name, BETA, Y, wide).matrix, WANT)
+    ragged = pd.DataFrame(columns(cells=[[[1], [1, 2]]] * 40))
+    close(fj.observed(by_name, BETA, Y, ragged).matrix, WANT)
+    with pytest.raises(fj.DataError, match="timedelta"):
+        fj.observed(logit, BETA, Y, X.astype("m8[D]"))
+    for gappy in (pd.Series([1, pd.NA]), pa.array([1, None])):
+        with pytest.raises(fj.DataError, match=r"missing value.* row 1\b"):
+            fj.observed(lambda p, y: p * y, 1.0, gappy)
+    with pytest.raises(fj.ModelError, match=r"frame\.to_numpy"):
+        fj.observed(logit, BETA, Y, pd.DataFrame(X))
+    with pytest.raises(fj.ModelError, match="An integer in params"):
+        fj.observed(lambda p, y: sum(y**k for k in range(p["degree"])), {"degree": 2}, Y)

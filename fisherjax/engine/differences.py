@@ -1,7 +1,6 @@
 """Automatic derivatives against differences, for functions that are not plainly smooth."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +9,11 @@ import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.fold import Chunk
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.passes import Pass, Rows
+from fisherjax.engine.passes import Pass
 from fisherjax.engine.program import Op
-from fisherjax.precision import full_products
 
 # Multiples of the usual step. Both signs, since at a kink only one side can agree.
 _STEPS = (1, -1, 1e-2, -1e-2, 1e2, -1e2, 1e-4, -1e-4, 1e4, -1e4, 1e-6, 1e5, 1e7)
-_MATERIAL = 0.05  # the share of the change in the score that kinks may account for
 
 
 class Line(NamedTuple):
@@ -46,7 +42,7 @@ def natural_scale(theta: jax.Array, information: jax.Array, most: float = 1e4) -
     return jnp.where(information > 0, scale, size).astype(theta.dtype)
 
 
-def _iterates(op: Op) -> bool:
+def iterates(op: Op) -> bool:
     return "while" in {op.name, *op.contains}
 
 
@@ -66,7 +62,7 @@ class Differences(Pass):
         eps, direction = float(jnp.finfo(self.dtype).eps), line.direction
         # An adaptive solver's derivative is only as good as its tolerance.
         rtol = min(
-            eps ** (1 / 4) * (30 if any(map(_iterates, self.likelihood.suspects)) else 1), 0.05
+            eps ** (1 / 4) * (30 if any(map(iterates, self.likelihood.suspects)) else 1), 0.05
         )
         steps = jnp.array((0, *_STEPS), self.dtype) * eps ** (1 / 3)
 
@@ -89,79 +85,10 @@ class Differences(Pass):
             size = jnp.where(judged, jnp.abs(origin[1:]), 0)
             typical = size.mean(axis=(1, 2), keepdims=True)
             error = (here - origin)[:-1] / steps[i] - (here + origin)[1:] / 2
-            agrees = jnp.abs(error) <= rtol * (size + typical) + eps ** (1 / 2)
+            agrees = jnp.abs(error) <= rtol * (size + typical) + eps ** (1 / 2) * (1 + size[0])
             return i + 1, origin, doubtful & judged & ~agrees
 
         shape = (self.order + 1, n, width)
         state = 0, jnp.zeros(shape, self.dtype), jnp.ones((self.order, n, width), bool)
         state = jax.lax.while_loop(lambda s: s[2].any() & (s[0] < len(steps)), attempt, state)
         return state[2].any(axis=0)
-
-
-def may_have_kinks(likelihood: Likelihood) -> bool:
-    """Whether the score can jump at a place that depends on y.
-
-    At other kinks, such as those of a ReLU, the jump has mean zero and the Hessian misses nothing
-    on average. At these it misses a point mass: all of a Laplace location's information.
-    """
-    return any(
-        op.outputs[0] in likelihood.from_y and not _iterates(op) for op in likelihood.suspects
-    )
-
-
-@partial(jax.jit, static_argnums=0)
-def kinked(
-    likelihood: Likelihood, theta: jax.Array, consts: list[Any], curvature: jax.Array, sample: Rows
-) -> jax.Array:
-    """For each parameter, whether its score changes by jumps that the Hessian does not see.
-
-    Compares the change in the score across a stretch of a line with the integral of the Hessian.
-    For a continuous score the gap closes as the grid is refined. For jumps it stays.
-    `curvature` is the diagonal of the Hessian for one observation.
-    """
-    modes, count = likelihood.modes(2), jnp.sum(sample.weights)
-
-    def term(moved: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
-        return jnp.sum(w * likelihood.near(theta, row, consts)(moved))
-
-    def total(moved: jax.Array) -> jax.Array:
-        return jax.vmap(term, (None, 0, 0))(moved, *sample).sum()
-
-    # Where the kinks hold all the information, only the scores know the scale.
-    scores = jax.vmap(modes.gradient(term), (None, 0, 0))(theta, *sample)
-    spread = jnp.sum(scores**2, axis=0) / jnp.sum(sample.weights**2)
-    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, most=1e9))
-    direction = line.direction
-
-    def gap(reach: jax.Array, panels: jax.Array) -> jax.Array:
-        def node(i: jax.Array, sums: PyTree) -> PyTree:
-            at = theta + reach * (2 * i / panels - 1).astype(theta.dtype) * direction
-            score, product = modes.hessian_product(modes.gradient(total), at)
-            end = (i == panels).astype(theta.dtype) - (i == 0)
-            weight = reach * (2 - jnp.abs(end)) / panels
-            return sums[0] + end * score, sums[1] + weight * product(direction)
-
-        change, integral = jax.lax.fori_loop(0, panels + 1, node, (jnp.zeros_like(theta),) * 2)
-        size = jnp.max(line.scale * (jnp.abs(change) + jnp.abs(integral)))
-        rounding = jnp.sqrt(jnp.finfo(theta.dtype).eps) * count
-        return line.scale * (change - integral) / (size + rounding)
-
-    def refine(state: PyTree) -> PyTree:
-        reach, panels, previous, _ = state
-        now = gap(reach, panels)
-        left_domain = ~jnp.isfinite(now).all()
-        now = jnp.where(left_domain, 0, now)
-        more = jnp.where(
-            left_domain, reach > 1e-4, (jnp.abs(now) > _MATERIAL).any() & (panels < 512)
-        )
-        stays = jnp.abs(now - previous) < jnp.abs(now) / 4
-        return (
-            jnp.where(left_domain, reach / 4, reach),
-            jnp.where(left_domain, 8, 4 * panels),
-            jnp.where(more | stays, now, 0),
-            more,
-        )
-
-    with full_products(theta.dtype):
-        state = jnp.asarray(0.5, theta.dtype), jnp.asarray(8), jnp.zeros_like(theta), True
-        return jnp.abs(jax.lax.while_loop(lambda s: s[3], refine, state)[2]) > _MATERIAL

@@ -1,6 +1,6 @@
 """Indices from the data that are negative or too large, which JAX would wrap or clamp."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from fisherjax.engine.branches import Conditions, conditions, holds
-from fisherjax.engine.primitives import ELEMENTWISE, MOVES
+from fisherjax.engine.primitives import ELEMENTWISE, LOOKUPS, MOVES
 from fisherjax.engine.program import Op, Program, Var
 
 # An index, and the largest valid value: a number, or one for each entry of its last axis.
@@ -22,23 +22,27 @@ def from_data(program: Program, data: Iterable[Var]) -> set[Var]:
     return program.downstream(data, lambda op, var: var.dtype != bool)
 
 
-def check_indices(program: Program, data: Iterable[Var]) -> Program:
+def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) -> Program:
     """The same function, but NaN if it uses an index from `data` that is out of range.
+
+    So too if it reads past the end at an index that depends on neither `data` nor `others`.
 
     An index in a branch that is not selected is not used: `where(g > 0, alpha[g - 1], 0)` is fine.
     Each check is an operation named `outside`, whose first input is the index.
     """
-    tainted = from_data(program, data)
+    tainted, varying = from_data(program, data), program.downstream([*data, *others])
     needs = conditions(program, program.ops, _aligned)
     checks = []
     for op in program.ops:
-        for index, last in _bounds(program, op):
-            if index in tainted:
-                shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
-                need = tuple(c for c in needs[op] if c.predicate.shape in ((), shape))
-                inputs = (index, *(c.predicate for c in need))
-                run, flag = partial(_outside, last, need), Var(shape, np.dtype(bool))
-                checks.append(Op("outside", run, inputs, (flag,), {"last": last}))
+        bounds = [bound for bound in _bounds(program, op) if bound[0] in tainted]
+        if op.name in LOOKUPS:  # a constant may be negative on purpose
+            bounds += [bound for bound in _operands(program, op) if bound[0] not in varying]
+        for index, last in bounds:
+            shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
+            need = tuple(c for c in needs[op] if c.predicate.shape in ((), shape))
+            inputs = (index, *(c.predicate for c in need))
+            run, flag = partial(_outside, last, need), Var(shape, np.dtype(bool))
+            checks.append(Op("outside", run, inputs, (flag,), {"last": last}))
     if not checks:
         return program
     flags = tuple(check.outputs[0] for check in checks)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.branches import guard
@@ -41,6 +42,22 @@ class Likelihood:
     @cached_property
     def from_y(self) -> set[Var]:
         return self.program.downstream(self.responses)
+
+    @cached_property
+    def inverted(self) -> set[int]:
+        """Which of `read` may reach a bitwise `~` as integers."""
+        operands = [
+            var
+            for op in self.program.ops
+            if "not" in {op.name, *op.contains}
+            for var in op.inputs
+            if jnp.issubdtype(var.dtype, jnp.integer)
+        ]
+        return {
+            i
+            for i, leaf in zip(self.read, self.data, strict=True)
+            if not self.program.downstream([leaf], lambda _, v: not v.inexact).isdisjoint(operands)
+        }
 
     @cached_property
     def stopped(self) -> tuple[Var, ...]:

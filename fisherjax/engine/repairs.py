@@ -1,7 +1,7 @@
 """Rewrites that keep a function's values and correct JAX's derivatives of it."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,24 @@ import numpy as np
 from fisherjax.engine.branches import guard
 from fisherjax.engine.indices import check_indices, from_data
 from fisherjax.engine.jaxprs import rewrite_bodies
+from fisherjax.engine.primitives import SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.rules import RULES
 
+_ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
+    "add": lambda a, b, _: a + b,
+    "sub": lambda a, b, _: a - b,
+    "mul": lambda a, b, _: a * b,
+    "neg": lambda a, _: -a,
+    "square": lambda a, _: a * a,
+    "integer_pow": lambda a, params: a ** params["y"],
+}
+
 
 def repair(
-    program: Program, parameters: Iterable[Var], data: Sequence[Var], dtype: np.dtype
+    program: Program, parameters: Sequence[Var], data: Sequence[Var], dtype: np.dtype
 ) -> Program:
-    """Break ties consistently, replace poor rules, and check indices, inside control flow too."""
+    """Break ties, replace poor rules, avoid overflow and check indices, in control flow too."""
     active, tainted = program.active(parameters), from_data(program, data)
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 
@@ -35,10 +45,40 @@ def repair(
             return dataclasses.replace(op, run=run, inputs=tuple(operands))
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
+        if op.name == "convert_element_type" and op.outputs[0].inexact:
+            return _without_overflow(program, op)
         return rewrite_bodies(op, dtype, repair_body)
 
     ops = tuple(map(repaired, program.ops))
-    return check_indices(dataclasses.replace(program, ops=ops), data)
+    return check_indices(dataclasses.replace(program, ops=ops), data, parameters)
+
+
+def _without_overflow(program: Program, convert: Op) -> Op:
+    """A conversion of integer products to floats, with the products taken after it: `income**4`.
+
+    Sums and differences of the integers themselves stay exact.
+    """
+
+    def products(var: Var) -> list[Op]:
+        op = program.made_by(var, *_ARITHMETIC)
+        if op is None or not jnp.issubdtype(var.dtype, jnp.integer):
+            return []
+        before = [found for operand in op.inputs for found in products(operand)]
+        return list(dict.fromkeys([*before, op])) if before or op.name not in SUMS else []
+
+    ops = products(convert.inputs[0])
+    if not ops:
+        return convert
+    made = {op.outputs[0] for op in ops}
+    inputs = tuple(dict.fromkeys(var for op in ops for var in op.inputs if var not in made))
+
+    def run(*values: Any) -> list[jax.Array]:
+        env = {var: convert.run(value)[0] for var, value in zip(inputs, values, strict=True)}
+        for op in ops:
+            env[op.outputs[0]] = _ARITHMETIC[op.name](*(env[var] for var in op.inputs), op.params)
+        return [env[convert.inputs[0]]]
+
+    return Op("mul", run, inputs, convert.outputs)
 
 
 def _extreme(larger: bool, a: Any, b: Any) -> list[jax.Array]:

@@ -3,14 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fisherjax.arrays import PyTree, is_traced
 from fisherjax.engine.passes import Information, Scores
 from fisherjax.engine.sizes import require_room
+from fisherjax.information.checks import checked_matrix, checked_scores
 from fisherjax.information.problem import Problem, bind
-from fisherjax.information.refusals import right_or_refused
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.model import ModelLike
 
@@ -39,8 +38,8 @@ def scores(
         copies=2,
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
-    result, ok = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
-    return right_or_refused(problem, 1, result, ok, _sums_of_squares)
+    result, finite = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
+    return checked_scores(problem, result, finite)
 
 
 def observed(
@@ -95,16 +94,6 @@ def _information(problem: Problem, order: int) -> Fisher:
     job = Information(
         problem.likelihood, order, is_traced(problem.rows.weights), problem.n > 20_000
     )
-    matrix, ok = problem.fold(job, problem.arguments())
-    matrix = right_or_refused(problem, order, matrix, ok, _diagonal)
+    matrix, finite = problem.fold(job, problem.arguments())
+    matrix = checked_matrix(problem, order, matrix, finite)
     return evaluated_at(matrix, problem.theta, problem.layout)
-
-
-_diagonal = jax.jit(jnp.diagonal)
-
-
-@jax.jit
-def _sums_of_squares(scores: jax.Array) -> jax.Array:
-    """Estimated from about a thousand rows: it only sets the step of a finite difference."""
-    stride = max(1, len(scores) // 1000)
-    return stride * jnp.sum(scores[::stride] ** 2, axis=0)

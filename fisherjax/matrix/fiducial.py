@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, is_traced
+from fisherjax.arrays import Array, PyTree, as_arrays, is_traced
 from fisherjax.errors import ParameterError, listing
 from fisherjax.parameters import Layout, positions, ravel
 
@@ -47,29 +47,42 @@ class Fiducial:
         return params | dict.fromkeys(self.missing) if self.missing else params
 
 
-def fiducial(params: PyTree, names: tuple[str, ...], dtype: np.dtype) -> Fiducial:
-    """Match `params` to `names`: by name if it has names, and otherwise in order."""
-    if not jax.tree.leaves(params):
+def fiducial(
+    params: PyTree, names: tuple[str, ...], dtype: np.dtype, batch: tuple[int, ...]
+) -> Fiducial:
+    """Match `params` to `names`. Its leaves may have the leading axes `batch`."""
+    if hasattr(params, "keys") and all(isinstance(key, str) for key in params.keys()):  # noqa: SIM118
+        params = params if isinstance(params, Mapping) else dict(params)  # a labelled Series
+    leaves, tree = jax.tree.flatten(as_arrays(params, numbers_only=True))
+    if not leaves:
         return Fiducial(np.zeros(len(names), dtype), names, frozenset(names))
-    if hasattr(params, "keys") and set(params.keys()) <= set(names):
-        params = dict(params)  # a pandas Series that is indexed by name
-    values, layout = ravel(params, dtype)
-    layout = layout.untraced()
-    if not isinstance(params, Mapping) and set(layout.names) != set(names):
-        if len(values) != len(names):
+    try:
+        return _matched(*ravel(params, dtype), names)
+    except ParameterError:
+        if not batch or any(np.shape(leaf)[: len(batch)] != batch for leaf in leaves):
+            raise
+    layout = ravel(jax.tree.unflatten(tree, [leaf[(0,) * len(batch)] for leaf in leaves]), dtype)[1]
+    xp = jnp if is_traced(leaves) else np
+    values = xp.concatenate([xp.asarray(leaf, dtype).reshape(*batch, -1) for leaf in leaves], -1)
+    return _matched(values, layout, names)
+
+
+def _matched(values: Array, layout: Layout, names: tuple[str, ...]) -> Fiducial:
+    """By name if the layout has names of its own, and otherwise in order."""
+    own, layout = layout.names, layout.untraced()
+    if isinstance(values, np.ndarray) and values.ndim == 1 and not np.isfinite(values).all():
+        raise ParameterError("params holds a value that is not finite. Leave out an unknown one.")
+    if all(label.partition("[")[0] == "theta" for label in layout.labels) and set(own) != set(
+        names
+    ):
+        if len(own) != len(names):
             raise ParameterError(
-                f"params has {len(values)} values for {len(names)} names. Give one for each name, "
+                f"params has {len(own)} values for {len(names)} names. Give one for each name, "
                 "or a dict by name."
             )
         return Fiducial(values, names, layout=layout, order=names)
-    own = layout.names
-    spread = _spread(values, own, names)
-    missing = frozenset(names) - set(own)
-    return (
-        Fiducial(spread, names, missing)
-        if missing
-        else Fiducial(spread, names, missing, layout, own)
-    )
+    spread, missing = _spread(values, own, names), frozenset(names) - set(own)
+    return Fiducial(spread, names, missing, *(() if missing else (layout, own)))  # type: ignore[arg-type]
 
 
 def sources(own: Sequence[str], names: Sequence[str]) -> np.ndarray:

@@ -1,8 +1,8 @@
 """A Fisher matrix with named parameters."""
 
 import warnings
-from collections.abc import Sequence
-from numbers import Number
+from collections.abc import Iterable, Sequence, Set
+from numbers import Real
 from typing import Any, NoReturn
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, nan_unless
+from fisherjax.arrays import Array, PyTree, is_traced, nan_unless
 from fisherjax.errors import MatrixError, ParameterError, SingularWarning, listing
+from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
 from fisherjax.matrix.inverse import Inverse, invert, null_combinations
 from fisherjax.matrix.table import combination, singular_note, table
@@ -35,6 +36,8 @@ class Fisher:
 
     _matrix: jax.Array
     _at: Fiducial
+    _rounding: float  # of the coarsest numbers that went into the matrix, which decides its rank
+    __pandas_priority__ = 5000
     __array_ufunc__ = None  # so that NumPy leaves `np.float64(2) * F` to us
 
     def __new__(
@@ -46,23 +49,25 @@ class Fisher:
         dtype: DTypeLike | None = None,
     ) -> "Fisher":
         working = working_dtype(dtype)
-        if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        listed = isinstance(names, Iterable) and not isinstance(names, str | Set)
+        if not (listed and all(isinstance(name, str) for name in names)):
             raise ParameterError(f"names must be a list of strings, but got {names!r}.")
         names = tuple(map(str, names))
         require_distinct(names)
-        return _new(_symmetric(matrix, names, working), fiducial(params, names, working))
+        matrix, rounding = symmetric(matrix, names, working)
+        return _new(matrix, fiducial(params, names, working, matrix.shape[:-2]), rounding)
 
-    def tree_flatten(self) -> tuple[tuple[jax.Array, Fiducial], None]:
-        return (self._matrix, self._at), None
+    def tree_flatten(self) -> tuple[tuple[jax.Array, Fiducial], float]:
+        return (self._matrix, self._at), self._rounding
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: tuple[jax.Array, Fiducial]) -> "Fisher":
+    def tree_unflatten(cls, rounding: float, children: tuple[jax.Array, Fiducial]) -> "Fisher":
         fisher = object.__new__(cls)
-        vars(fisher).update(_matrix=children[0], _at=children[1])
+        vars(fisher).update(_matrix=children[0], _at=children[1], _rounding=rounding)
         return fisher
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fisher.tree_unflatten, (None, (self._matrix, self._at))
+        return Fisher.tree_unflatten, self.tree_flatten()[::-1]
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Fisher is immutable. Make a new one with fj.Fisher.")
@@ -104,22 +109,26 @@ class Fisher:
         """The directions along which the parameters can move without the data noticing.
 
         Each is a dict from names to steps: `{"a": 1, "b": -1}` says that only a + b is known. The
-        list is empty at full rank. A batch gives one list for each matrix.
+        list is empty at full rank. A batch gives one list for each matrix, or None if it is NaN.
         """
         if is_traced(self._matrix):
             raise MatrixError(
                 "degeneracies() returns a list whose length depends on the values. Call it outside "
                 "jit, vmap and grad; inside them, stderr() is inf for undetermined parameters."
             )
-        inverse = jax.device_get(invert(self._matrix, "stderr")[1])
+        _, inverse = self._on_host()
         self._require_covariance(inverse)
 
-        def directions(item: Inverse) -> list[Any]:
+        def directions(item: Inverse) -> Any:
             if item.finite.ndim:
                 return [directions(_item(item, i)) for i in range(len(item.finite))]
-            return self._directions(item)
+            return self._directions(item) if item.finite else None
 
         return directions(inverse)
+
+    def _on_host(self) -> tuple[np.ndarray, Inverse]:
+        with jax.ensure_compile_time_eval():  # a concrete matrix may be printed inside `jit`
+            return jax.device_get(invert(self._matrix, "stderr", self._rounding))
 
     def _directions(self, inverse: Inverse) -> list[dict[str, float]]:
         return [self._terms(vector) for vector in null_combinations(inverse)]
@@ -128,7 +137,7 @@ class Fisher:
         return {self._at.names[i]: float(vector[i]) for i in np.flatnonzero(vector)}
 
     def _summary(self, kind: str) -> jax.Array:
-        result, inverse = invert(self._matrix, kind)
+        result, inverse = invert(self._matrix, kind, self._rounding)
         if not is_traced(inverse):
             self._require_covariance(inverse)
             singular = np.asarray(np.any(np.asarray(inverse.undetermined), axis=-1))
@@ -162,21 +171,29 @@ class Fisher:
         """The information of two independent experiments, aligned by name over the union."""
         if isinstance(other, int) and other == 0:  # how `sum` starts
             return self
+        if isinstance(other, np.ndarray | jax.Array):
+            raise MatrixError(
+                "Sums are aligned by name. Wrap the array in fj.Fisher(matrix, names)."
+            )
         if not isinstance(other, Fisher):
             return NotImplemented
+        _require_one_batch(self._matrix.shape[:-2], other._matrix.shape[:-2])
         at, agree = merge(self._at, other._at)
         own, others = (sources(f._at.names, at.names) for f in (self, other))
-        return _new(_aligned_sum(self._matrix, own, other._matrix, others, agree), at)
+        total = _aligned_sum(self._matrix, own, other._matrix, others, agree)
+        return _new(total, at, max(self._rounding, other._rounding))
 
     __radd__ = __add__
 
     def __mul__(self, n: Any) -> "Fisher":
         """The information of `n` such experiments. An array of `n` runs over the batch axes."""
-        if not isinstance(n, Number | np.ndarray | jax.Array) or jnp.iscomplexobj(n):
+        if not isinstance(n, Real | np.ndarray | jax.Array) or np.iscomplexobj(n):
             return NotImplemented
-        if not is_traced(n) and not np.all((np.asarray(n) >= 0) & (np.asarray(n) < np.inf)):
+        factor: Any = n if is_traced(n) else np.asarray(n, float)
+        if not is_traced(n) and not np.all((factor >= 0) & (factor < np.inf)):
             raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
-        return _new(_multiple(self._matrix, n), self._at)
+        _require_one_batch(self._matrix.shape[:-2], factor.shape)
+        return _new(_multiple(self._matrix, factor), self._at, self._rounding)
 
     __rmul__ = __mul__
 
@@ -187,7 +204,7 @@ class Fisher:
             return f"{title}: {listing(names)}"
         if self._matrix.ndim != 2:
             return f"{title}, in a batch of shape {self._matrix.shape[:-2]}: {listing(names)}"
-        stderr, inverse = jax.device_get(invert(self._matrix, "stderr"))
+        stderr, inverse = self._on_host()
         columns = {}
         if len(self._at.missing) < len(names):
             missing = [name in self._at.missing for name in names]
@@ -202,14 +219,15 @@ class Fisher:
 
 def evaluated_at(matrix: jax.Array, theta: Array, layout: Layout) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
-    return _new(matrix, Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names))
+    at = Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names)
+    return _new(matrix, at, float(np.finfo(matrix.dtype).eps))
 
 
-def _new(matrix: jax.Array, at: Fiducial) -> Fisher:
+def _new(matrix: jax.Array, at: Fiducial, rounding: float) -> Fisher:
     """Both leaves get the same batch axes, so that `vmap` and indexing see one batch."""
     xp = jnp if is_traced(at) else np
     values = jax.device_put(xp.broadcast_to(at.values, matrix.shape[:-1]))
-    return Fisher.tree_unflatten(None, (matrix, jax.tree.map(lambda _: values, at)))
+    return Fisher.tree_unflatten(rounding, (matrix, jax.tree.map(lambda _: values, at)))
 
 
 def _item(inverse: Inverse, index: Any) -> Inverse:
@@ -223,37 +241,13 @@ def _first(flags: np.ndarray, inverse: Inverse) -> tuple[str, Inverse]:
     return place, _item(inverse, index)
 
 
-def _symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> jax.Array:
-    given = as_arrays(matrix)
-    if isinstance(given, list | tuple) and is_traced(given):
-        given = jnp.asarray(given)
-    xp = jnp if is_traced(given) else np
-    p = len(names)
+def _require_one_batch(*shapes: tuple[int, ...]) -> None:
     try:
-        matrix = xp.asarray(given if is_traced(given) else matrix)
-    except ValueError as error:
-        raise MatrixError(f"The matrix is not a rectangular array: {error}") from error
-    if matrix.shape[-2:] != (p, p) or not p or matrix.dtype.kind not in "fiu":
+        np.broadcast_shapes(*shapes)
+    except ValueError:
         raise MatrixError(
-            f"{p} names need a real matrix of shape (..., {p}, {p}), with at least one name, but "
-            f"got {matrix.dtype} values in shape {matrix.shape}."
-        )
-    matrix = matrix.astype(dtype)
-    if xp is np and matrix.ndim == 2 and not np.isfinite(matrix).all():
-        at_fault = [names[i] for i in np.flatnonzero(~np.isfinite(matrix).all(axis=0))]
-        raise MatrixError(f"The matrix is not finite for {listing(at_fault)}. Pass finite entries.")
-    scale = xp.sqrt(abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
-    size = xp.maximum(scale[..., None] * scale[..., None, :], abs(matrix))
-    uneven = abs(matrix - matrix.mT) > 1e-5 * size  # wide enough for a matrix that was printed
-    if xp is jnp:
-        return nan_unless(~uneven.any(axis=(-2, -1), keepdims=True), (matrix + matrix.mT) / 2)
-    if uneven.any():
-        i, j = np.argwhere(uneven)[0][-2:]
-        raise MatrixError(
-            f"The matrix is not symmetric: its entries for {names[i]} and {names[j]} differ. "
-            "If it holds one triangle, fill in the other."
-        )
-    return jax.device_put((matrix + matrix.mT) / 2)
+            f"The batch shapes {listing(shapes)} do not broadcast. Use batches of one length."
+        ) from None
 
 
 @jax.jit
@@ -261,10 +255,7 @@ def _aligned_sum(a: Array, from_a: Array, b: Array, from_b: Array, agree: Array)
     def spread(matrix: Array, index: Array) -> jax.Array:
         return jnp.asarray(matrix).at[..., index[:, None], index].get(mode="fill", fill_value=0)
 
-    # The sum is only as precise as its coarser term, and its rank must be judged so.
-    coarser = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-    total = (spread(a, from_a) + spread(b, from_b)).astype(coarser)
-    return nan_unless(agree[..., None, None], total)
+    return nan_unless(agree[..., None, None], spread(a, from_a) + spread(b, from_b))
 
 
 @jax.jit

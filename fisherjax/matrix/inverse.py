@@ -26,7 +26,7 @@ class Inverse(NamedTuple):
     indefinite: jax.Array
 
 
-def _invert(matrix: jax.Array) -> Inverse:
+def _invert(matrix: jax.Array, rounding: float) -> Inverse:
     finite = jnp.isfinite(matrix).all()
     diagonal = jnp.abs(jnp.diagonal(matrix))
     scale = 1 / jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))
@@ -37,7 +37,7 @@ def _invert(matrix: jax.Array) -> Inverse:
     # Beside a zero on the diagonal, any entry at all makes the matrix indefinite, in any units.
     beside_zero = (diagonal == 0)[:, None] | (diagonal == 0)
     values, vectors = jnp.linalg.eigh(jnp.where(beside_zero, jnp.sign(frozen), frozen))
-    tolerance = _ROUNDINGS * jnp.finfo(matrix.dtype).eps * jnp.abs(values).max()
+    tolerance = _ROUNDINGS * rounding * jnp.abs(values).max()
     null = jnp.abs(values) <= tolerance
     indefinite = values[0] < -tolerance
     projector = (vectors * null) @ vectors.T
@@ -74,13 +74,16 @@ def _correlation(inverse: Inverse) -> jax.Array:
 _SUMMARIES = {"covariance": _covariance, "stderr": _stderr, "correlation": _correlation}
 
 
-@partial(jax.jit, static_argnums=1)
-def invert(matrix: jax.Array, summary: str) -> tuple[jax.Array, Inverse]:
-    """The covariance, stderr or correlation of each matrix, and the inverse that it comes from."""
+@partial(jax.jit, static_argnums=(1, 2))
+def invert(matrix: jax.Array, summary: str, rounding: float) -> tuple[jax.Array, Inverse]:
+    """The covariance, stderr or correlation of each matrix, and the inverse that it comes from.
+
+    `rounding` is the relative precision of the entries.
+    """
 
     def one(matrix: jax.Array) -> tuple[jax.Array, Inverse]:
         with jax.default_matmul_precision("highest"):
-            inverse = _invert(matrix)
+            inverse = _invert(matrix, rounding)
         return _SUMMARIES[summary](inverse), inverse
 
     for _ in range(matrix.ndim - 2):

@@ -27,6 +27,8 @@ class Model:
     normalized: bool = True
 
     def __post_init__(self) -> None:
+        if isinstance(self.loglik, Model):
+            raise ModelError("This is already a model. Use it as it is, or wrap its .loglik.")
         if not callable(self.loglik):
             raise ModelError(
                 "A model is a function loglik(params, y, x), an fj.Model or an fj.joint, but got "

@@ -1,0 +1,91 @@
+"""Calling the user's function, and what it may return."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.data import read_weights
+from fisherjax.errors import FisherError, ModelError
+
+_INTEGERS = "An integer in params becomes a float parameter: close over one that is a setting."
+
+
+def call(fn: Callable[..., Any], params: PyTree, arguments: tuple[PyTree, ...]) -> jax.Array:
+    """`fn(params, *arguments)`, with advice attached to whatever goes wrong in it."""
+    try:
+        value = fn(params, *arguments)
+    except FisherError:
+        raise
+    except Exception as error:
+        said = str(error).partition("\n")[0].rstrip(".")
+        raise ModelError(
+            f"The log-likelihood raised {type(error).__name__}: {said}. {_advice(error, arguments)}"
+        ) from error
+    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
+        raise ModelError(
+            f"The log-likelihood returned a {type(value).__name__}. Return a real number."
+        )
+    if jnp.iscomplexobj(value):
+        raise ModelError("The log-likelihood returned a complex number. Return a real one.")
+    return jnp.asarray(value)
+
+
+def _advice(error: Exception, arguments: tuple[PyTree, ...]) -> str:
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return (
+            "Use jax.numpy and jax.scipy in place of NumPy and SciPy, and wrap a NumPy table in "
+            "jnp.asarray before indexing it."
+        )
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        return (
+            "Use jnp.where in place of `if` and of boolean masks, and jax.numpy in place of "
+            "`math`, float() and int()."
+        )
+    if "integer" in str(error) and "float" in str(error):
+        return (
+            "Pass group ids as integers, and look for missing ids, which turn a column into "
+            f"floats. {_INTEGERS}"
+        )
+    if "OrderedDict" in str(error):
+        return "A data frame arrives as a dict of columns: `x @ beta` needs frame.to_numpy()."
+    signature = "(params, y, x)" if len(arguments) == 2 else "(params, y), as there is no x"
+    return (
+        f"It is called as loglik{signature}, on one row at a time unless it is an fj.joint. "
+        + _INTEGERS * ("interpreted as an integer" in str(error))
+    ).rstrip()
+
+
+def one_value(value: jax.Array) -> jax.Array:
+    if value.size != 1:
+        raise ModelError(
+            f"The log-likelihood returned shape {value.shape} for one row, not a single number. "
+            "Sum its terms, or wrap a function of the whole data set in fj.joint."
+        )
+    return value.reshape(())
+
+
+def contributions(value: jax.Array, weights: Any) -> jax.Array:
+    if value.ndim > 1 or value.size == 0:
+        raise ModelError(
+            f"The joint log-likelihood returned shape {value.shape}. Return a vector with one "
+            "contribution for each observation, or their total."
+        )
+    if weights is None:
+        return value
+    if not value.shape:
+        raise only_a_total("weights")
+    weights = read_weights(weights, len(value))
+    # A contribution of zero weight may be NaN. Traced weights still need the finite ones.
+    drop = (weights == 0) & ~jnp.isfinite(value) if is_traced(weights) else weights == 0
+    return jnp.where(drop, 0, value)
+
+
+def only_a_total(purpose: str) -> ModelError:
+    return ModelError(
+        f"This joint model returns only a total, but {purpose} need one term for each observation. "
+        "Return the vector of contributions in place of its sum."
+    )

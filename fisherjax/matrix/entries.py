@@ -1,0 +1,50 @@
+"""The entries of a matrix that the user supplies."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import is_traced, nan_unless
+from fisherjax.errors import MatrixError, listing
+
+
+def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[jax.Array, float]:
+    """The matrix in `dtype`, and the relative precision that its entries really have."""
+    labels = tuple(getattr(matrix, "columns", names))
+    if labels != names and set(labels) & set(names):
+        raise MatrixError(
+            f"The columns are labelled {listing(labels)}, but names are {listing(names)}. "
+            "Pass the labels as names, or use .to_numpy() to ignore them."
+        )
+    xp = jnp if is_traced(matrix) else np
+    p = len(names)
+    try:
+        matrix = xp.asarray(matrix)
+    except ValueError as error:
+        raise MatrixError(f"The matrix is not a rectangular array: {error}") from error
+    if matrix.shape[-2:] != (p, p) or not p or matrix.dtype.kind not in "fiu":
+        raise MatrixError(
+            f"{p} names need a real matrix of shape (..., {p}, {p}), with at least one name, but "
+            f"got {matrix.dtype} values in shape {matrix.shape}."
+        )
+    rounding = float(max(np.finfo(t).eps for t in (dtype, matrix.dtype) if t.kind == "f"))
+    matrix = matrix.astype(dtype)
+    if xp is np and matrix.ndim == 2 and not np.isfinite(matrix).all():
+        at_fault = [names[i] for i in np.flatnonzero(~np.isfinite(matrix).all(axis=0))]
+        raise MatrixError(f"The matrix is not finite for {listing(at_fault)}. Pass finite entries.")
+    scale = xp.sqrt(abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
+    size = xp.maximum(scale[..., None] * scale[..., None, :], abs(matrix))
+    uneven = abs(matrix - matrix.mT) > 1e-5 * size  # wide enough for a matrix that was printed
+    if xp is jnp:
+        return nan_unless(
+            ~uneven.any(axis=(-2, -1), keepdims=True), (matrix + matrix.mT) / 2
+        ), rounding
+    if uneven.any():
+        i, j = np.argwhere(uneven)[0][-2:]
+        raise MatrixError(
+            f"The matrix is not symmetric: its entries for {names[i]} and {names[j]} differ. "
+            "If it holds one triangle, fill in the other."
+        )
+    return jax.device_put((matrix + matrix.mT) / 2), rounding
