@@ -37,7 +37,7 @@ def full_products(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
 
 def widened(dtype: np.dtype, working: np.dtype) -> np.dtype:
     """The type in which the user's function sees data of type `dtype`."""
-    if jnp.issubdtype(dtype, jnp.integer) or dtype == bool:
+    if jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_:
         return jax.dtypes.canonicalize_dtype(np.int64)
     return retyped(dtype, working)
 

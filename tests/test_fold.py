@@ -72,3 +72,13 @@ def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng):
     arguments = loglik, rng.uniform(1, 2, 7), rng.normal(size=20_001), rng.uniform(size=20_001)
     assert chunk_shape(cut(*arguments), Modes(), 2, alone=False, unroll=True).unrolled
     agrees(*arguments)
+
+
+def test_rows_with_their_own_keys_and_a_callback_on_the_data():
+    def loglik(p, y, key):
+        return -((p * (y + jax.random.uniform(key, minval=1, maxval=1))) ** 2)
+
+    keys = jax.random.split(jax.random.key(0), 20_000)
+    assert fj.observed(loglik, 0.0, np.zeros(20_000), keys).matrix == 40_000
+    shape = jax.ShapeDtypeStruct((), float)
+    assert fj.scores(lambda p, y: p * jax.pure_callback(np.sqrt, shape, y), 1.0, [9.0]) == 3

@@ -24,6 +24,13 @@ USES = {
     "segment_sum": lambda a, g: jax.ops.segment_sum(jnp.ones(1), g[None], 3) @ a,
     "switch": lambda a, g: jax.lax.switch(g, [jnp.sum, jnp.mean, lambda a: a[0]], a),
     "in a scan": lambda a, g: jax.lax.scan(lambda c, i: (c + a[i], None), 0.0, g[None])[0],
+    "under vmap": lambda a, g: jax.vmap(lambda i: a[i])(jnp.stack([g, 0])).sum(),
+    "through a carry": lambda a, g: jax.lax.scan(lambda c, i: (i, a[c]), 0, jnp.stack([g, 0]))[
+        1
+    ].sum(),
+    "masked on another axis": lambda a, g: jnp.where(
+        jnp.arange(3) > 0, jnp.outer(a, a)[jnp.stack([g, 0, 0])], 0
+    ).sum(),
     "in a cond": lambda a, g: jax.lax.cond(g != 7, lambda: a[g], lambda: 0.0),
     "in a while_loop": lambda a, g: jax.lax.while_loop(lambda c: c < 1, lambda c: c + a[g], 0.0),
 }
@@ -74,6 +81,17 @@ def test_a_row_of_weight_zero_may_have_any_id():
         lambda a, g: jnp.where((v := g - jnp.arange(1, 3)) >= 0, a[v], 0).sum(),
         lambda a, g: jnp.take(a, g, mode="clip") + jnp.take(a, g, mode="wrap"),
         lambda a, g: a[jnp.nonzero(jnp.arange(3) < g, size=2)[0]].sum(),
+        lambda a, g: jnp.where(
+            ((v := g - jnp.arange(2, 4)) >= 0)[:, None], jnp.outer(a, a)[v], 0
+        ).sum(),
+        lambda a, g: jnp.where(
+            (v := g - jnp.arange(2, 4)) >= 0, (jnp.outer(a, a)[v] ** 2).sum(1), 0
+        ).sum(),
+        lambda a, g: jnp.where((v := g - jnp.arange(2, 4)) >= 0, jnp.outer(a, a)[v] @ a, 0).sum(),
+        lambda a, g: jax.vmap(lambda i: jnp.where(i >= 0, jnp.outer(a, a)[i] @ a, 0))(
+            g - jnp.arange(2, 4)
+        ).sum(),
+        lambda a, g: jnp.histogram(g * jnp.arange(3.0), jnp.arange(3.0), weights=a)[0].sum(),
         lambda a, g: jnp.interp(g * 0.9, jnp.arange(3.0), a),
     ],
 )

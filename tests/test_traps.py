@@ -134,7 +134,14 @@ def test_a_laplace_location_has_no_hessian_but_has_scores(n, unit, rng):
     close(fj.empirical(laplace, params, y).matrix[1, 1], n / unit**2)
 
 
-@pytest.mark.parametrize("size", [lambda r: jnp.sqrt(r**2), lambda r: jnp.linalg.norm(r[None])])
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda r: jnp.sqrt(3 * r**2),
+        lambda r: jnp.linalg.norm(r[None]),
+        lambda r: r * (2 * (r / 99 + 1).astype(int) - 1),
+    ],
+)
 def test_an_absolute_value_in_disguise(size, rng):
     with pytest.raises(fj.DerivativeError, match="jumps"):
         fj.observed(lambda mu, y: -size(y - mu), 0.0, rng.laplace(size=50))
@@ -267,3 +274,81 @@ def test_a_quadratic_in_calendar_years():
     with pytest.warns(fj.SingularWarning):
         F = fj.observed(loglik, np.zeros(3), np.zeros(31), years, dtype=jnp.float32)
         assert np.isinf(F.stderr()).all()
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda p, y: jax.vmap(lambda a: jnp.logaddexp(a, p * y))(p),
+        lambda p, y: jax.vmap(jnp.logaddexp, (0, 1))(jnp.outer(p, p**2), jnp.outer(p * y, p)),
+        lambda p, y: jax.vmap(lambda a: special.xlogy(a, p * y))(p),
+    ],
+)
+def test_functions_with_our_own_rule_under_the_users_vmap(term):
+    def loglik(p, y):
+        return jnp.sum(jnp.array([[0, 1], [2, 3]]) * term(p, y))
+
+    agrees(loglik, np.array([0.3, 0.8]), np.array([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        jnp.linalg.solve,
+        lambda A, y: jnp.linalg.inv(A) @ y,
+        lambda A, y: jax.scipy.linalg.solve(A, y, assume_a="pos"),
+    ],
+)
+def test_linear_solves(solve, rng):
+    def loglik(p, y):
+        return -y @ solve(jnp.array([[p[0], p[1]], [p[1], 1]]), y) / 2
+
+    agrees(loglik, np.array([1.2, 0.3]), rng.normal(size=(9, 2)))
+
+
+@pytest.mark.parametrize("counts", [1, 1e5, 1e9])
+def test_an_exact_fit_passes_the_checks(counts):
+    def mean(p, x):
+        return jnp.maximum(counts * jnp.exp(p[0] + p[1] * x), 1e-9)
+
+    def loglik(p, y, x):
+        return y * jnp.log(mean(p, x)) - mean(p, x)
+
+    p, x = np.array([0.1, -0.5]), np.linspace(0, 1, 30)
+    y, X = mean(p, x), np.vander(x, 2, increasing=True)
+    for model in (loglik, fj.joint(lambda *a: loglik(*a).sum())):
+        close(fj.observed(model, p, y, x).matrix, X.T * y @ X)
+    assert np.abs(fj.scores(loglik, p, y, x)).max() < 1e-14 * counts
+
+
+def test_a_complex_residual_of_zero():
+    t = np.arange(3.0)
+    F = fj.observed(lambda w, y, t: -(abs(y - jnp.exp(1j * w * t)) ** 2), 0.0, t * 0j + 1, t)
+    close(F.matrix, [[10]])
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(jnp.float32, 0), (jnp.float64, 1e6)])
+def test_a_step_that_moves_nothing_does_not_confirm_a_zero_hessian(dtype, offset, rng):
+    def loglik(p, y, x):
+        return -stale_square(p + x - offset - y)
+
+    y, x = rng.normal(size=9), offset + rng.normal(size=9)
+    with pytest.raises(fj.DerivativeError, match="disagrees"):
+        fj.observed(loglik, 0.3, y, x, dtype=dtype)
+
+
+def test_an_ordered_probit_with_infinite_ends(rng):
+    def model(end):
+        def loglik(p, y, x):
+            cuts = jnp.concatenate([jnp.array([-end]), p[:2], jnp.array([end])]) - x * p[2]
+            return jnp.log(stats.norm.cdf(cuts[y + 1]) - stats.norm.cdf(cuts[y]))
+
+        return loglik
+
+    agrees(
+        model(np.inf),
+        np.array([-0.5, 0.5, 1]),
+        np.arange(9) % 3,
+        rng.normal(size=9),
+        twin=model(30.0),
+    )

@@ -23,11 +23,15 @@ Conditions = tuple[Condition, ...]
 
 
 def conditions(
-    program: Program, ops: Sequence[Op], aligned: Callable[[Op, Var, Var], bool]
+    program: Program,
+    ops: Sequence[Op],
+    aligned: Callable[[Op, Var, Var], bool],
+    source: Callable[[Var], Var] = lambda predicate: predicate,
 ) -> dict[Op | Var, Conditions]:
     """For each of `ops` and their inputs, what must hold for it to reach the outputs.
 
     A condition passes from an operation to its input if `aligned(op, input, predicate)`.
+    `source` may replace a predicate by one that says the same.
     """
     found: dict[Op | Var, Conditions] = dict.fromkeys((*program.inputs, *program.outputs), ())
     for op in reversed(ops):
@@ -38,7 +42,7 @@ def conditions(
         for i, var in enumerate(op.inputs):
             needs = found[op]
             if op.name == "select_n" and i > 0 and op.inputs[0].dtype == bool:
-                needs = (*needs, Condition(op.inputs[0], i == 2))
+                needs = (*needs, Condition(source(op.inputs[0]), i == 2))
             needs = tuple(c for c in needs if aligned(op, var, c.predicate))
             found[var] = _shared(found.get(var, needs), needs)
     return found

@@ -27,9 +27,9 @@ def can_cancel(likelihood: Likelihood) -> bool:
 
 def looks_cancelled(theta: np.ndarray, information: np.ndarray) -> bool:
     """Whether one observation says so little about some parameter that it may be nothing."""
-    size = np.where(theta == 0, 1, np.minimum(np.abs(theta), 1))
+    size = np.where(theta == 0, 1e-4, np.minimum(np.abs(theta), 1))
     faint = np.abs(information) * size**2 < np.finfo(theta.dtype).eps ** 0.4
-    return bool((faint & (information != 0)).any())
+    return bool(faint.any())
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -52,8 +52,9 @@ def cancelled(
     steps = 1e-2 + eps**0.6 * jnp.arange(6, dtype=theta.dtype)
 
     def score(t: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
-        f = likelihood.near(theta, row, consts)
-        return modes.gradient(lambda moved: jnp.sum((w > 0) * f(moved)))(theta + t * direction)
+        at = theta + t * direction
+        f = likelihood.near(at, row, consts)
+        return modes.gradient(lambda moved: jnp.sum((w > 0) * f(moved)))(at)
 
     with full_products(theta.dtype):
         scores = jax.lax.map(lambda t: jax.vmap(partial(score, t))(*sample), steps)

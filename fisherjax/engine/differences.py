@@ -64,7 +64,8 @@ class Differences(Pass):
         rtol = min(
             eps ** (1 / 4) * (30 if any(map(iterates, self.likelihood.suspects)) else 1), 0.05
         )
-        steps = jnp.array((0, *_STEPS), self.dtype) * eps ** (1 / 3)
+        usual = 2.0 ** round(np.log2(eps) / 3)
+        steps = jnp.array((0, *_STEPS), self.dtype) * usual
 
         def jet(t: jax.Array, row: list[Any]) -> jax.Array:
             f = self.likelihood.near(line.theta, row, line.consts)
@@ -85,7 +86,15 @@ class Differences(Pass):
             size = jnp.where(judged, jnp.abs(origin[1:]), 0)
             typical = size.mean(axis=(1, 2), keepdims=True)
             error = (here - origin)[:-1] / steps[i] - (here + origin)[1:] / 2
-            agrees = jnp.abs(error) <= rtol * (size + typical) + eps ** (1 / 2) * (1 + size[0])
+            size += typical + jnp.where(jnp.abs(steps[i]) < 200 * usual, jnp.abs(here[1:]), 0)
+            # The line is in standard errors, so a slope has a size of 1 even where it vanishes.
+            floor = jnp.stack(
+                [jnp.full_like(origin[1], rtol / 10), eps**0.5 * (1 + jnp.abs(origin[1]))]
+            )
+            agrees = jnp.isfinite(error) & (jnp.abs(error) <= rtol * size + floor[: self.order])
+            # A step that is lost in rounding confirms nothing, unless the function is flat.
+            flat = (jnp.abs(origin[1]) <= floor[0]) & (jnp.abs(steps[i]) >= usual)
+            agrees &= flat | (here != origin)[:2].any(axis=0)
             return i + 1, origin, doubtful & judged & ~agrees
 
         shape = (self.order + 1, n, width)

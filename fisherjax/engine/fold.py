@@ -63,7 +63,9 @@ def fold(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
 def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
     """How many threads should feed blocks from the host. With 0, the fold is one program."""
     on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
-    if not (on_host and jax.tree.leaves(rows) and n >= _MOST_LANES * job.chunk_rows(alone=False)):
+    leaves = jax.tree.leaves(rows)
+    on_host &= all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)  # NumPy has no PRNG keys
+    if not (on_host and leaves and n >= _MOST_LANES * job.chunk_rows(alone=False)):
         return 0
     # Each lane has a state to fill and merge, which must be small beside the data.
     compiled = _compiled(job)

@@ -15,6 +15,7 @@ from fisherjax.engine.program import Op, Program, Var
 
 # An index, and the largest valid value: a number, or one for each entry of its last axis.
 Bound = tuple[Var, int | tuple[int, ...]]
+_PLAIN = ELEMENTWISE | LOOKUPS | MOVES
 
 
 def from_data(program: Program, data: Iterable[Var]) -> set[Var]:
@@ -31,15 +32,20 @@ def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) 
     Each check is an operation named `outside`, whose first input is the index.
     """
     tainted, varying = from_data(program, data), program.downstream([*data, *others])
-    needs = conditions(program, program.ops, _aligned)
+    # A histogram drops what its search puts past the last bin, on purpose.
+    ids = program.downstream(data, lambda op, var: var in tainted and op.name in _PLAIN)
+    needs = conditions(program, program.ops, _aligned, partial(_unbroadcast, program))
     checks = []
     for op in program.ops:
-        bounds = [bound for bound in _bounds(program, op) if bound[0] in tainted]
+        checked = ids if op.name.startswith("scatter") else tainted
+        bounds = [bound for bound in _bounds(program, op) if bound[0] in checked]
         if op.name in LOOKUPS:  # a constant may be negative on purpose
             bounds += [bound for bound in _operands(program, op) if bound[0] not in varying]
         for index, last in bounds:
             shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
-            need = tuple(c for c in needs[op] if c.predicate.shape in ((), shape))
+            need = tuple(
+                c for c in needs[op] if c.predicate.shape == shape[: len(c.predicate.shape)]
+            )
             inputs = (index, *(c.predicate for c in need))
             run, flag = partial(_outside, last, need), Var(shape, np.dtype(bool))
             checks.append(Op("outside", run, inputs, (flag,), {"last": last}))
@@ -55,17 +61,42 @@ def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) 
     return Program(program.inputs, (*program.ops, *checks, *poisons.values()), outputs)
 
 
+def _unbroadcast(program: Program, predicate: Var) -> Var:
+    """`mask`, for `mask[:, None]` spread over later axes."""
+    while op := program.made_by(predicate, "broadcast_in_dim"):
+        (smaller,), axes = op.inputs, op.params["broadcast_dimensions"]
+        if tuple(axes) != tuple(range(len(axes))):
+            break
+        predicate = smaller
+    return predicate
+
+
 def _aligned(op: Op, var: Var, predicate: Var) -> bool:
-    keeps_order = op.name in ELEMENTWISE or op.name in ("broadcast_in_dim", "reshape", "squeeze")
-    is_index = op.name == "gather" and var is op.inputs[1]
-    return not predicate.shape or (var.size == predicate.size and (keeps_order or is_index))
+    """Whether `var` has the axes of `predicate` as its first, and `op` leaves those alone."""
+    r, params = len(predicate.shape), op.params
+    if var.shape[:r] != predicate.shape:
+        return False
+    if r == 0 or op.name in ELEMENTWISE or op.name in ("reshape", "squeeze", "slice"):
+        return True
+    if op.name == "broadcast_in_dim":
+        return tuple(params["broadcast_dimensions"][:r]) == tuple(range(r))
+    if op.name == "dot_general":
+        (contracted, _), (batch, _) = params["dimension_numbers"]
+        keeps = tuple(batch) == tuple(range(len(batch))) and min(contracted, default=r) >= r
+        return keeps and var is op.inputs[0] and var is not op.inputs[1]
+    if op.name == "gather":
+        return var is op.inputs[1] and min(params["dimension_numbers"].offset_dims, default=r) >= r
+    return op.name.startswith("reduce_") and min(params.get("axes") or [0]) >= r
 
 
 def _outside(last: Any, need: Conditions, index: Any, *predicates: Any) -> list[jax.Array]:
     if isinstance(last, tuple):
         columns = [(index[..., i] < 0) | (index[..., i] > end) for i, end in enumerate(last)]
-        return [jnp.any(jnp.stack(columns), axis=0) & holds(need, predicates)]
-    return [((index < 0) | (index > last)) & holds(need, predicates)]
+        outside = jnp.any(jnp.stack(columns), axis=0)
+    else:
+        outside = (index < 0) | (index > last)
+    leading = [p.reshape(p.shape + (1,) * (outside.ndim - p.ndim)) for p in predicates]
+    return [outside & holds(need, leading)]
 
 
 def _poison(value: jax.Array, *flags: jax.Array) -> list[jax.Array]:
@@ -86,7 +117,7 @@ def _operands(program: Program, op: Op) -> Iterator[Bound]:
         window = op.params.get("slice_sizes") or op.inputs[1].shape
         starts = op.inputs[len(op.inputs) - len(shape) :]
         yield from ((i, n - w) for i, n, w in zip(starts, shape, window, strict=True))
-    elif op.name == "gather" and not _is_deliberate(op):
+    elif op.name == "gather" and not _is_deliberate(program, op):
         axes = op.params["dimension_numbers"].start_index_map
         if axes:
             yield op.inputs[1], tuple(shape[a] - op.params["slice_sizes"][a] for a in axes)
@@ -98,13 +129,15 @@ def _operands(program: Program, op: Op) -> Iterator[Bound]:
         yield clamp.inputs[1], len(op.params["branches"]) - 1
 
 
-def _is_deliberate(gather: Op) -> bool:
-    """Whether the user asked for `mode="clip"`, or gave a `fill_value`."""
+def _is_deliberate(program: Program, gather: Op) -> bool:
+    """Whether the user asked `take` to clip, or gave a `fill_value`."""
     fill = gather.params["fill_value"]
     if gather.params["mode"] == GatherScatterMode.FILL_OR_DROP and fill is not None:
         # The default is NaN, or an extreme of the integer type.
         return bool(abs(fill) < 2**31 - 1 or np.isinf(fill)) and gather.outputs[0].dtype != bool
-    return gather.params["mode"] == GatherScatterMode.CLIP
+    # Under vmap, a plain `a[i]` clips as well, but only after wrapping.
+    wraps = any(_unwrapped(program, gather.inputs[1]))
+    return gather.params["mode"] == GatherScatterMode.CLIP and not wraps
 
 
 def _unwrapped(program: Program, index: Var) -> Iterator[Bound]:

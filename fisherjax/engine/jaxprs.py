@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fisherjax.engine.primitives import SMOOTH_RULES
+from fisherjax.engine.primitives import ELEMENTWISE, SMOOTH_RULES
 from fisherjax.engine.program import Op, Program, Var, cast
 from fisherjax.errors import ModelError
 from fisherjax.precision import retyped
@@ -167,9 +167,27 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
 
 
 def _name(eqn: JaxprEqn) -> str:
+    """The name of the primitive, or of the function if its derivatives are known to be right."""
     function = jax_function(eqn)
-    has_rule = eqn.primitive.name == "custom_jvp_call" or function == "betaln"  # see `repairs`
-    return function if has_rule and function in SMOOTH_RULES else eqn.primitive.name
+    has_rule = eqn.primitive.name == "custom_jvp_call" or function == "betaln"  # see `rules`
+    if function is None or not has_rule or function not in SMOOTH_RULES:
+        return eqn.primitive.name
+    return eqn.primitive.name if function in ELEMENTWISE and _is_transformed(eqn) else function
+
+
+def _is_transformed(eqn: Any) -> bool:
+    """Whether the user's own `vmap` or `grad` has left an elementwise function only its name."""
+    return (
+        len(eqn.outvars) > 1
+        or len(eqn.invars) > 2
+        or any(var.aval.ndim not in (0, eqn.outvars[0].aval.ndim) for var in eqn.invars)
+        or _transposes(eqn)
+    )
+
+
+def _transposes(eqn: JaxprEqn) -> bool:
+    inner = (e for jaxpr in nested(eqn.params) for e in jaxpr.eqns)
+    return eqn.primitive.name == "transpose" or any(map(_transposes, inner))
 
 
 def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
@@ -191,6 +209,8 @@ def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype:
     rigid = any(nested(params)) or "bitcast" in name or "callback" in name or "ffi" in name
     if not rigid:
         params |= {k: retyped(params[k], dtype) for k in _DTYPES if params.get(k) is not None}
+    if name == "pure_callback":  # rows are always mapped over
+        params["vmap_method"] = params["vmap_method"] or "sequential"
     run = partial(_bind, eqn, params, rigid, outputs)
     return Op(_name(eqn), run, inputs, outputs, params, *_inside(eqn), eqn)
 
@@ -206,10 +226,11 @@ def _bind(
 
 
 def rewrite_bodies(
-    op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var]], Program]
+    op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var], dict[Var, Var]], Program]
 ) -> Op:
-    """`op` with `rewrite(body, operands)` for each body, if it is control flow.
+    """`op` with `rewrite(body, operands, carries)` for each body, if it is control flow.
 
+    `carries` maps an input of the body to the output that feeds it.
     Solvers from other libraries, known by their own derivative rules, are left as they are.
     """
     if op.name not in _BODIES or _is_foreign(op.eqn):
@@ -219,7 +240,12 @@ def rewrite_bodies(
     def rewritten(closed: Any) -> Any:
         invars, outvars = opened(closed)[0].invars, opened(closed)[0].outvars
         # In every kind of control flow, the body's inputs are the last of the operands.
-        program = rewrite(flatten(closed, dtype), op.inputs[len(op.inputs) - len(invars) :])
+        program, operands = flatten(closed, dtype), op.inputs[len(op.inputs) - len(invars) :]
+        # What a scan slices or stacks has one more axis outside. Carries end the other inputs.
+        whole = [v for v, w in zip(program.inputs, operands, strict=True) if v.shape == w.shape]
+        fed = [v for v, w in zip(program.outputs, op.outputs, strict=True) if v.shape == w.shape]
+        carries = {} if op.name == "cond" else dict(zip(whole[::-1], fed[::-1], strict=False))
+        program = rewrite(program, operands, carries)
         added.update(name for inner in program.ops for name in (inner.name, *inner.contains))
 
         def body(*args: Any) -> list[Any]:

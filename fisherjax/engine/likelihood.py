@@ -61,8 +61,14 @@ class Likelihood:
 
     @cached_property
     def stopped(self) -> tuple[Var, ...]:
-        """What the function holds constant with `stop_gradient`."""
-        return tuple(op.outputs[0] for op in self.program.ops if op.name == "stop_gradient")
+        """What the function holds constant with `stop_gradient`.
+
+        Not the matrix of a linear solve, which is stopped only on the way to being factored.
+        """
+        ops = self.program.ops
+        solved = {var for op in ops if op.name == "custom_linear_solve" for var in op.inputs}
+        stops = (op for op in ops if op.name == "stop_gradient")
+        return tuple(op.outputs[0] for op in stops if op.inputs[0] not in solved)
 
     @cached_property
     def held_fixed(self) -> Program:
@@ -83,21 +89,24 @@ class Likelihood:
             op
             for op in ops
             if not self.active.isdisjoint(op.inputs)
-            and (not {op.name, *op.contains} <= SMOOTH or self._is_hidden_abs(op))
+            and (not {op.name, *op.contains} <= SMOOTH or self._is_hidden_switch(op))
             and not self._is_harmless(op)
         ]
 
-    def _is_hidden_abs(self, op: Op) -> bool:
-        """Whether `op` is a root of a single square, as in `sqrt(r**2)` or `norm(r)`."""
-        if op.name not in ("sqrt", "pow"):
+    def _is_hidden_switch(self, op: Op) -> bool:
+        """Whether `op` truncates to an integer, or is a root of one square, as `sqrt(r**2)` is."""
+        if op.name == "convert_element_type":
+            return not op.outputs[0].inexact
+        if op.name not in ("sqrt", "pow") or op.inputs[0] not in self.from_y:
             return False
         base = op.inputs[0]
-        while (step := self.program.made_by(base, "reduce_sum", "div", "reshape")) and (
-            step.inputs[0].size == base.size
-        ):
-            base = step.inputs[0]
+        while step := self.program.made_by(base, "reduce_sum", "reshape", "mul", "div"):
+            varying = [var for var in step.inputs if var in self.active and var in self.from_y]
+            if len(varying) != 1 or varying[0].size != base.size:
+                break
+            base = varying[0]
         square = self.program.made_by(base, "integer_pow", "square", "mul")
-        return square is not None and len(set(square.inputs)) == 1 and base in self.from_y
+        return square is not None and len(set(square.inputs)) == 1
 
     def _is_harmless(self, op: Op) -> bool:
         """Whether `op` is `isnan`, a test of the support, or the `abs` that `logsumexp` takes."""

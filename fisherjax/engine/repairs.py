@@ -33,8 +33,11 @@ def repair(
     active, tainted = program.active(parameters), from_data(program, data)
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 
-    def repair_body(body: Program, operands: Sequence[Var]) -> Program:
+    def repair_body(body: Program, operands: Sequence[Var], carries: dict[Var, Var]) -> Program:
         rows = [var for var, given in zip(body.inputs, operands, strict=True) if given in tainted]
+        for _ in carries:
+            reached = from_data(body, rows)
+            rows += [var for var, fed in carries.items() if fed in reached and var not in rows]
         # Any carry may come to depend on the parameters.
         return guard(repair(body, body.inputs, rows, dtype), body.inputs)
 
@@ -45,12 +48,14 @@ def repair(
             return dataclasses.replace(op, run=run, inputs=tuple(operands))
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
+        if _is_square(op) and (size := program.made_by(op.inputs[0], "abs")):
+            return Op("square", _modulus_squared, size.inputs, op.outputs)
         if op.name == "convert_element_type" and op.outputs[0].inexact:
             return _without_overflow(program, op)
         return rewrite_bodies(op, dtype, repair_body)
 
-    ops = tuple(map(repaired, program.ops))
-    return check_indices(dataclasses.replace(program, ops=ops), data, parameters)
+    rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
+    return check_indices(rewritten.part(program.inputs, program.outputs), data, parameters)
 
 
 def _without_overflow(program: Program, convert: Op) -> Op:
@@ -79,6 +84,15 @@ def _without_overflow(program: Program, convert: Op) -> Op:
         return [env[convert.inputs[0]]]
 
     return Op("mul", run, inputs, convert.outputs)
+
+
+def _is_square(op: Op) -> bool:
+    return op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
+
+
+def _modulus_squared(z: Any) -> list[jax.Array]:
+    """`abs(z)**2`, which is smooth at 0 though `abs` is not."""
+    return [z.real**2 + z.imag**2 if jnp.iscomplexobj(z) else z * z]
 
 
 def _extreme(larger: bool, a: Any, b: Any) -> list[jax.Array]:

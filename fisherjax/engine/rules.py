@@ -1,6 +1,7 @@
-"""Derivative rules for three of JAX's functions, in place of ones that are inexact or slow."""
+"""Derivative rules for a few of JAX's functions, in place of ones that are inexact, NaN or slow."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -56,4 +57,23 @@ def _betaln_jvp(primals: Any, tangents: Any) -> Pair:
     return _betaln(a, b), (special.digamma(a) - both) * da + (special.digamma(b) - both) * db
 
 
-RULES = {"logaddexp": _logaddexp, "log_ndtr": _log_ndtr, "betaln": _betaln}
+def _with_bell_slope(f: Callable[..., Any], height: float, rate: float) -> Callable[..., Any]:
+    """`f`, whose slope is `height * exp(-rate * z**2)`, with no NaN at an infinite cut point."""
+    steady = jax.custom_jvp(lambda z: f(z))
+
+    @steady.defjvp
+    def jvp(primals: Any, tangents: Any) -> Pair:
+        (z,), (dz,) = primals, tangents
+        return steady(z), height * jnp.exp(-rate * jnp.where(jnp.isinf(z), 99, z) ** 2) * dz
+
+    return steady
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "logaddexp": _logaddexp,
+    "log_ndtr": _log_ndtr,
+    "betaln": _betaln,
+    "erf": _with_bell_slope(special.erf, 2 / math.sqrt(math.pi), 1),
+    "erfc": _with_bell_slope(special.erfc, -2 / math.sqrt(math.pi), 1),
+    "ndtr": _with_bell_slope(special.ndtr, 1 / math.sqrt(2 * math.pi), 1 / 2),
+}

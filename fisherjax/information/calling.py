@@ -43,7 +43,7 @@ def _advice(error: Exception, arguments: tuple[PyTree, ...]) -> str:
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return (
             "Use jnp.where in place of `if` and of boolean masks, and jax.numpy in place of "
-            "`math`, float() and int()."
+            "`math`, float() and int(). " + _INTEGERS * ("__index__" in str(error))
         )
     if "integer" in str(error) and "float" in str(error):
         return (

@@ -100,4 +100,5 @@ def _sample(problem: Problem, most: int) -> Rows:
 
 
 def _take(leaf: Any, index: np.ndarray) -> Any:
-    return (np.asarray(leaf) if jax.default_backend() == "cpu" else leaf)[index]
+    on_host = jax.default_backend() == "cpu" and isinstance(leaf.dtype, np.dtype)
+    return (np.asarray(leaf) if on_host else leaf)[index]

@@ -82,7 +82,7 @@ def _matched(values: Array, layout: Layout, names: tuple[str, ...]) -> Fiducial:
             )
         return Fiducial(values, names, layout=layout, order=names)
     spread, missing = _spread(values, own, names), frozenset(names) - set(own)
-    return Fiducial(spread, names, missing, *(() if missing else (layout, own)))  # type: ignore[arg-type]
+    return Fiducial(spread, names, missing, *(() if missing else (layout, own)))
 
 
 def sources(own: Sequence[str], names: Sequence[str]) -> np.ndarray:
