@@ -55,7 +55,7 @@ def _advice(error: Exception, arguments: tuple[PyTree, ...]) -> str:
     signature = "(params, y, x)" if len(arguments) == 2 else "(params, y), as there is no x"
     return (
         f"It is called as loglik{signature}, on one row at a time unless it is an fj.joint. "
-        + _INTEGERS * ("interpreted as an integer" in str(error))
+        + _INTEGERS * ("integer" in str(error))
     ).rstrip()
 
 
