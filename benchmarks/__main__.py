@@ -72,7 +72,10 @@ def compare(case):
     # NumPy's threads spin for a while after a product, and would slow whatever came next.
     floor = interleaved({"floor": calls.pop("floor")})["floor"] if "floor" in calls else None
     peaks = [peak_megabytes(calls[name]) for name in ("hessian", "observed")]
-    warm = interleaved(calls)
+    # In groups, since the system takes a while to recover from the Hessian's gigabytes.
+    warm = {}
+    for group in [("scores", "gradients"), ("empirical", "outer"), ("observed", "jit", "hessian")]:
+        warm |= interleaved({name: calls[name] for name in group})
 
     def ratio(ours, theirs):
         return f"{warm[theirs] / warm[ours]:.1f}x"

@@ -108,8 +108,10 @@ class Cut:
     ) -> jax.Array:
         return self._after(*etas, *direct, shared.theta, *shared.consts, *shared.held, *row)[0]
 
-    def faulty(self, shared: Shared, etas: Sequence[Any], row: Sequence[Any]) -> jax.Array:
-        whole = self.likelihood.faulty
+    def evaluate(
+        self, whole: Program, shared: Shared, etas: Sequence[Any], row: Sequence[Any]
+    ) -> jax.Array:
+        """A program of the likelihood's inputs, without repeating the work before the taps."""
         part = whole.part((*self.etas, *self.tapped, *self._rest), whole.outputs)
         return part(*etas, *shared.tapped, shared.theta, *shared.consts, *shared.held, *row)[0]
 

@@ -14,6 +14,7 @@ from fisherjax.engine.finiteness import faultiness
 from fisherjax.engine.modes import Modes, choose_modes
 from fisherjax.engine.primitives import PIECEWISE, SMOOTH
 from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.ties import ties
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +135,10 @@ class Likelihood:
     @cached_property
     def faulty(self) -> Program:
         return faultiness(self.program, self.data)
+
+    @cached_property
+    def doubtful(self) -> Program:
+        return ties(self.program, self.suspects)
 
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""

@@ -25,6 +25,16 @@ class Rows(NamedTuple):
     weights: Any  # None, or shaped like the values
 
 
+class Flags(NamedTuple):
+    """Whether any row so far was of each kind."""
+
+    failed: Any = np.False_  # not finite, or from data that cannot be used
+    doubtful: Any = np.False_  # its derivatives may be finite and wrong
+
+    def including(self, failed: jax.Array, doubtful: Any = np.False_) -> "Flags":
+        return Flags(self.failed | failed.any(), self.doubtful | doubtful.any())
+
+
 class Arguments(NamedTuple):
     theta: Any
     consts: list[Any]
@@ -71,7 +81,7 @@ def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
 
 @dataclass(frozen=True)
 class Scores(Pass):
-    """Gives the score of each observation in `n` rows, and whether all is well."""
+    """Gives the score of each observation in `n` rows, and its `Flags`."""
 
     n: int
 
@@ -83,28 +93,29 @@ class Scores(Pass):
 
     def start(self, arguments: Arguments) -> PyTree:
         shape = (self.n, *self.likelihood.value.shape, arguments.theta.size)
-        return jnp.zeros(shape, self.dtype), jnp.asarray(False)
+        return jnp.zeros(shape, self.dtype), Flags()
 
     def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
-        (theta, consts, _), (buffer, failed) = arguments, state
+        (theta, consts, _), (buffer, flags) = arguments, state
 
-        def score(row: list[Any]) -> tuple[jax.Array, jax.Array]:
+        def score(row: list[Any]) -> tuple[jax.Array, ...]:
             f = self.likelihood.near(theta, row, consts)
             slope = self.modes.jacobian(f, theta, self.likelihood.value.shape)
             # A sum is not finite if a term is not, and is far cheaper to test.
             finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
-            return slope, ~finite | self.likelihood.faulty(theta, *row, *consts)[0]
+            (faulty,) = self.likelihood.faulty(theta, *row, *consts)
+            return slope, ~finite | faulty, *self.likelihood.doubtful(theta, *row, *consts)
 
-        scores, faulty = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
-        return write_rows(buffer, scores, chunk), failed | faulty.any()
+        scores, *found = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
+        return write_rows(buffer, scores, chunk), flags.including(*found)
 
-    def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, jax.Array]:
-        return state[0].reshape(-1, arguments.theta.size), ~state[1]
+    def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, Flags]:
+        return state[0].reshape(-1, arguments.theta.size), state[1]
 
 
 @dataclass(frozen=True)
 class Information(Pass):
-    """Gives Σ w s sᵀ if `order` is 1 and -Σ w H if it is 2, and whether all is well.
+    """Gives Σ w s sᵀ if `order` is 1 and -Σ w H if it is 2, and its `Flags`.
 
     Rows of zero weight may hold anything, so the filler takes their place. If the weights are
     traced, a derivative in them needs those rows, and only the ones that would be NaN are replaced.
@@ -143,14 +154,14 @@ class Information(Pass):
             design = self._local(prepared[0], data, 1)[1]
             return accumulate(cut, design, Curvature(within, across, direct), self._size, None)
 
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes)), jnp.asarray(False)
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes)), Flags()
 
     def step(self, prepared: tuple[Shared, Any], state: PyTree, chunk: Chunk) -> PyTree:
-        (shared, filler), (total, failed), (data, given) = prepared, state, chunk.rows
+        (shared, filler), (total, flags), (data, given) = prepared, state, chunk.rows
         n, shape = len(chunk.mask), self.likelihood.value.shape
         keep = chunk.mask
         if given is not None:
-            failed |= ~valid_weights(given).all()
+            flags = flags.including(~valid_weights(given))
         if filler is not None:
             drop = self._unusable(shared, data, given == 0)
             data = jax.vmap(lambda d, row: jax.tree.map(partial(jnp.where, d), filler, row))(
@@ -167,11 +178,14 @@ class Information(Pass):
         else:
             curvature = minus_hessians(self.cut, self.modes, local, self._shape(alone=False))
         total = accumulate(self.cut, design, curvature, self._size, total)
-        faulty = jax.vmap(partial(self.cut.faulty, shared), axis_size=n)(etas, data)
-        return total, failed | faulty.any()
+        found = (
+            jax.vmap(partial(self.cut.evaluate, test, shared), axis_size=n)(etas, data)
+            for test in (self.likelihood.faulty, self.likelihood.doubtful)
+        )
+        return total, flags.including(*found)
 
-    def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, jax.Array]:
-        (shared, _), (total, failed), cut = prepared, state, self.cut
+    def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, Flags]:
+        (shared, _), (total, flags), cut = prepared, state, self.cut
         slots = cut.dense_slots(shared)
         slots = jnp.append(slots, cut.size) if self._bordered else slots
         matrix = assemble(cut, total, slots, self._size)
@@ -183,7 +197,7 @@ class Information(Pass):
             if self._bordered:
                 matrix += self.modes.hessian(lambda theta: gradient @ before(theta), shared.theta)
             matrix = (matrix + matrix.T) / 2
-        return matrix, ~failed & jnp.isfinite(matrix).all()
+        return matrix, flags.including(~jnp.isfinite(matrix))
 
     def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
         return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)

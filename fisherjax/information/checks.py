@@ -1,5 +1,6 @@
 """Whether a result stands. A failure raises in a direct call, and is NaN in a traced one."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,32 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, is_traced, nan_unless
+from fisherjax.arrays import is_traced, nan_unless
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
 from fisherjax.engine.differences import Differences, Line, natural_scale
 from fisherjax.engine.kinks import kinked, may_have_kinks
-from fisherjax.engine.passes import Pass, Rows
+from fisherjax.engine.passes import Flags, Pass, Rows
 from fisherjax.information.problem import Problem
 from fisherjax.information.refusals import has_kinks, not_confirmed, not_finite
 
 
-def checked_scores(problem: Problem, scores: jax.Array, finite: jax.Array) -> jax.Array:
-    direct = not is_traced((scores, finite))
-    if direct and not finite:
+def checked_scores(problem: Problem, scores: jax.Array, flags: Flags) -> jax.Array:
+    direct = not is_traced((scores, flags))
+    if direct and flags.failed:
         raise not_finite(problem, 1, ~np.isfinite(np.asarray(scores)).all(axis=0))
-    ok: Any = finite
-    if problem.likelihood.suspects:
-        problem = _constant(problem)
-        ok = _confirmed(problem, 1, _mean_squares(scores), direct) & (direct or finite)
-    return scores if direct else nan_unless(ok, scores)
+    wrong = _disagrees(_constant(problem), 1, lambda: _mean_squares(scores), flags, direct)
+    return scores if direct else nan_unless(~(flags.failed | wrong), scores)
 
 
-def checked_matrix(problem: Problem, order: int, matrix: jax.Array, finite: jax.Array) -> jax.Array:
-    direct = not is_traced((matrix, finite))
+def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags) -> jax.Array:
+    direct = not is_traced((matrix, flags))
     problem = _constant(problem)
     likelihood, theta, weights = problem.likelihood, problem.theta, problem.rows.weights
     information = _mean_diagonal(matrix, problem.observations if weights is None else weights.sum())
-    if direct and not finite:
+    if direct and flags.failed:
         raise not_finite(problem, order, ~np.isfinite(np.asarray(information)))
     if can_cancel(likelihood) and (
         not direct or looks_cancelled(np.asarray(theta), np.asarray(information))
@@ -40,23 +38,29 @@ def checked_matrix(problem: Problem, order: int, matrix: jax.Array, finite: jax.
         sample = _sample(problem, 16)
         absent = cancelled(likelihood, order, theta, problem.consts, information, sample)
         matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
-    ok = _confirmed(problem, order, information, direct) if likelihood.suspects else True
-    return matrix if direct else nan_unless(finite & ok, matrix)
-
-
-def _confirmed(problem: Problem, order: int, information: jax.Array, direct: bool) -> Any:
-    """Whether differences bear out the derivatives, given one observation's `information`."""
-    likelihood, theta, consts = problem.likelihood, problem.theta, problem.consts
-    line = Line(theta, consts, natural_scale(theta, information))
-    wrong = problem.fold(Differences(likelihood, order), line)
-    if direct and wrong:
-        raise not_confirmed(problem, order, line)
-    jumps: Array = np.zeros((), bool)
+    wrong = _disagrees(problem, order, lambda: information, flags, direct)
     if order == 2 and may_have_kinks(likelihood):
-        jumps = kinked(likelihood, theta, consts, information, _sample(problem, 256))
-    if direct and np.asarray(jumps).any():
-        raise has_kinks(problem, np.asarray(jumps))
-    return direct or (wrong == 0) & ~jumps.any()
+        jumps = kinked(likelihood, theta, problem.consts, information, _sample(problem, 256))
+        if not direct:
+            wrong |= jumps.any()
+        elif np.asarray(jumps).any():
+            raise has_kinks(problem, np.asarray(jumps))
+    return matrix if direct else nan_unless(~(flags.failed | wrong), matrix)
+
+
+def _disagrees(
+    problem: Problem, order: int, information: Callable[[], jax.Array], flags: Flags, direct: bool
+) -> Any:
+    """Whether differences contradict the derivatives. `information()` is one observation's."""
+    if not problem.likelihood.suspects or (direct and not flags.doubtful):
+        return False
+    job = Differences(problem.likelihood, order)
+    line = Line(problem.theta, problem.consts, natural_scale(problem.theta, information()))
+    if not direct:
+        return jax.lax.cond(flags.doubtful, lambda: problem.fold(job, line) > 0, lambda: False)
+    if problem.fold(job, line):
+        raise not_confirmed(problem, order, line)
+    return False
 
 
 @jax.jit

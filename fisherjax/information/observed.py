@@ -38,8 +38,8 @@ def scores(
         copies=2,
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
-    result, finite = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
-    return checked_scores(problem, result, finite)
+    result, flags = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
+    return checked_scores(problem, result, flags)
 
 
 def observed(
@@ -94,6 +94,6 @@ def _information(problem: Problem, order: int) -> Fisher:
     job = Information(
         problem.likelihood, order, is_traced(problem.rows.weights), problem.n > 20_000
     )
-    matrix, finite = problem.fold(job, problem.arguments())
-    matrix = checked_matrix(problem, order, matrix, finite)
+    matrix, flags = problem.fold(job, problem.arguments())
+    matrix = checked_matrix(problem, order, matrix, flags)
     return evaluated_at(matrix, problem.theta, problem.layout)

@@ -1,0 +1,41 @@
+"""Rows that lie exactly on a boundary between the pieces of a function.
+
+Anywhere else, JAX differentiates the piece that applies, and is right.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from operator import or_
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.engine.program import Op, Program, Var
+
+_ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
+    **dict.fromkeys(("abs", "sign"), lambda v: v == 0),
+    **dict.fromkeys(("max", "min", "lt", "le", "gt", "ge", "eq", "ne"), jnp.equal),
+    **dict.fromkeys(("floor", "ceil", "convert_element_type"), lambda v: v == jnp.floor(v)),
+}
+
+
+def ties(program: Program, suspects: Sequence[Op]) -> Program:
+    """A program with the same inputs, which gives True if the derivatives need to be checked.
+
+    That is always, if a suspect is anything but a simple switch.
+    """
+    verdict = Var((), np.dtype(bool))
+    if all(op.name in _ON_BOUNDARY for op in suspects):
+        inputs = tuple(var for op in suspects for var in op.inputs)
+        test = Op("ties", partial(_any_tie, suspects), inputs, (verdict,))
+    else:
+        test = Op("ties", lambda: [jnp.asarray(True)], (), (verdict,))
+    return Program(program.inputs, (*program.ops, test), (verdict,))
+
+
+def _any_tie(switches: Sequence[Op], *values: Any) -> list[jax.Array]:
+    operands = iter(values)
+    found = (_ON_BOUNDARY[op.name](*(next(operands) for _ in op.inputs)) for op in switches)
+    return [reduce(or_, map(jnp.any, found), jnp.asarray(False))]
