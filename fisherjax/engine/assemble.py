@@ -44,10 +44,10 @@ class _Factor(NamedTuple):
         return (self.X[:, :, :, None] * W[:, :, None, :]).reshape(*W.shape[:2], -1)
 
     def left(self, R: jax.Array) -> jax.Array:
-        """(rows, a * j, c) to (k * j, c), summed over the rows."""
-        n, a, k = self.X.shape
-        product = _transposed(R.reshape(n * a, self.j * R.shape[2])) @ self.X.reshape(n * a, k)
-        return product.T.reshape(k * self.j, R.shape[2])
+        """(rows, a * j, c) to (j, c, k), summed over the rows."""
+        (n, a, k), c = self.X.shape, R.shape[2]
+        product = _transposed(R.reshape(n * a, self.j * c)) @ self.X.reshape(n * a, k)
+        return product.reshape(self.j, c, k)
 
 
 def _factors(cut: Cut, design: Design) -> list[_Factor]:
@@ -161,18 +161,12 @@ def accumulate(
     return Blocks(diagonal, upper, direct, border, table)
 
 
-def assemble(cut: Cut, total: Blocks, slots: jax.Array, size: int) -> jax.Array:
+def assemble(total: Blocks, slots: jax.Array, size: int) -> jax.Array:
     """The symmetric matrix, with the dense columns at `slots`."""
-    shapes = [
-        (sum(v.size for v in p.coefficients) // j, j)
-        for p in cut.predictors
-        for j in [p.eta.size if p.product else 1]
-        if p.coefficients
-    ]
-    bands = [
-        jnp.hstack([_unpack(own, k, j), upper])
-        for own, upper, (k, j) in zip(total.diagonal, total.upper, shapes, strict=True)
-    ]
+    bands = []
+    for own, upper in zip(total.diagonal, total.upper, strict=True):
+        j, c, k = upper.shape
+        bands.append(jnp.hstack([_unpack(own, k, j), upper.transpose(2, 0, 1).reshape(k * j, c)]))
     dense = _from_panels([*bands, *total.direct])
     matrix = jnp.zeros((size, size), dense.dtype) if total.table is None else total.table
     if total.border is not None:

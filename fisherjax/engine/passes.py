@@ -188,7 +188,7 @@ class Information(Pass):
         (shared, _), (total, flags), cut = prepared, state, self.cut
         slots = cut.dense_slots(shared)
         slots = jnp.append(slots, cut.size) if self._bordered else slots
-        matrix = assemble(cut, total, slots, self._size)
+        matrix = assemble(total, slots, self._size)
         if cut.chained:
             inner, gradient = matrix[: cut.size, : cut.size], matrix[: cut.size, -1]
             before = partial(cut.before, consts=shared.consts)
