@@ -70,6 +70,17 @@ class Pass:
         return state
 
 
+def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:
+    """The same values, behind a branch that XLA cannot fuse across.
+
+    It would otherwise compute each row's W again for every column of X that it multiplies.
+    """
+    rows_last = [W.transpose(1, 2, 0) for W in (curvature.within, curvature.across)]
+    rows_last = jax.lax.cond(chunk.start >= 0, list, lambda Ws: [-W for W in Ws], rows_last)
+    within, across = (W.transpose(2, 0, 1) for W in rows_last)
+    return Curvature(within, across, curvature.direct)
+
+
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
     """`buffer` with `values` at the chunk's own rows."""
     if len(values) == len(buffer):
@@ -177,6 +188,8 @@ class Information(Pass):
             curvature = outer_products(self.cut, self.modes, local)
         else:
             curvature = minus_hessians(self.cut, self.modes, local, self._shape(alone=False))
+        if self.cut.etas and self.cut.width > 6:
+            curvature = _computed_once(curvature, chunk)
         total = accumulate(self.cut, design, curvature, self._size, total)
         found = (
             jax.vmap(partial(self.cut.evaluate, test, shared), axis_size=n)(etas, data)

@@ -53,6 +53,7 @@ def _predictors(likelihood: Likelihood) -> Iterable[Predictor]:
     """Grow each tap through linear operations, for as long as it has one use and gets no longer."""
     program, active, per_row = likelihood.program, likelihood.active, likelihood.per_row
     found: dict[Var, Predictor] = {}
+    unscaled: dict[Var, Predictor] = {}  # a last factor costs less in W than in every column of X
     for op in program.ops:
         eta = op.outputs[0]
         varying = [var for var in op.inputs if var in active]
@@ -75,7 +76,9 @@ def _predictors(likelihood: Likelihood) -> Iterable[Predictor]:
             coefficients = (*(var for term in terms for var in term.coefficients), *shared)
             lookups = tuple(lookup for term in terms for lookup in term.lookups)
             found[eta] = Predictor(eta, tuple(dict.fromkeys(coefficients)), lookups)
-    return found.values()
+            if len(terms) == 1 and not shared and terms[0].eta.size == eta.size:
+                unscaled[eta] = unscaled.get(terms[0].eta, terms[0])
+    return [unscaled.get(eta, predictor) for eta, predictor in found.items()]
 
 
 def _is_linear(op: Op, varying: list[Var]) -> bool:
