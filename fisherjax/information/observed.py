@@ -92,7 +92,10 @@ def _information(problem: Problem, order: int) -> Fisher:
     remedy = "Move the parameters that you can hold fixed out of params, and close over them."
     require_room(p, p, problem.theta.dtype, copies=4, remedy=remedy)
     job = Information(
-        problem.likelihood, order, is_traced(problem.rows.weights), problem.n > 20_000
+        problem.likelihood,
+        order,
+        is_traced(problem.rows.weights),
+        problem.n > 20_000 or is_traced((problem.theta, problem.rows)),
     )
     matrix, flags = problem.fold(job, problem.arguments())
     matrix = checked_matrix(problem, order, matrix, flags)
