@@ -82,3 +82,8 @@ def test_rows_with_their_own_keys_and_a_callback_on_the_data():
     assert fj.observed(loglik, 0.0, np.zeros(20_000), keys).matrix == 40_000
     shape = jax.ShapeDtypeStruct((), float)
     assert fj.scores(lambda p, y: p * jax.pure_callback(np.sqrt, shape, y), 1.0, [9.0]) == 3
+
+
+def test_scores_of_more_rows_than_are_computed_at_once():
+    beta, y, X = logit_data(3_000_001)
+    close(fj.scores(logit, beta, y, X), (y - 1 / (1 + np.exp(-X @ beta)))[:, None] * X)

@@ -1,7 +1,6 @@
-"""The passes over data that give scores, and observed or empirical information."""
+"""What all passes of a likelihood over data have in common."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree
-from fisherjax.data import valid_weights
-from fisherjax.engine.assemble import Blocks, Curvature, accumulate, assemble, panels
-from fisherjax.engine.curvature import Local, minus_hessians, outer_products
-from fisherjax.engine.cut import Cut, Design, Shared, cut_of
+from fisherjax.engine.cut import Cut, cut_of
 from fisherjax.engine.fold import Chunk
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes
-from fisherjax.engine.program import total_size
-from fisherjax.engine.sizes import ChunkShape, chunk_shape
+from fisherjax.engine.sizes import chunk_shape
 
 
 class Rows(NamedTuple):
@@ -43,7 +38,7 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    """What every pass over a likelihood has in common. It needs `order` derivatives."""
+    """A job for the fold that needs `order` derivatives of `likelihood`."""
 
     likelihood: Likelihood
     order: int
@@ -70,17 +65,6 @@ class Pass:
         return state
 
 
-def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:
-    """The same values, behind a branch that XLA cannot fuse across.
-
-    It would otherwise compute each row's W again for every column of X that it multiplies.
-    """
-    rows_last = [W.transpose(1, 2, 0) for W in (curvature.within, curvature.across)]
-    rows_last = jax.lax.cond(chunk.start >= 0, list, lambda Ws: [-W for W in Ws], rows_last)
-    within, across = (W.transpose(2, 0, 1) for W in rows_last)
-    return Curvature(within, across, curvature.direct)
-
-
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
     """`buffer` with `values` at the chunk's own rows."""
     if len(values) == len(buffer):
@@ -88,142 +72,3 @@ def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
     old = jax.lax.dynamic_slice_in_dim(buffer, chunk.start, len(values))
     new = jnp.where(chunk.mask.reshape(-1, *[1] * (values.ndim - 1)), values, old)
     return jax.lax.dynamic_update_slice_in_dim(buffer, new, chunk.start, 0)
-
-
-@dataclass(frozen=True)
-class Scores(Pass):
-    """Gives the score of each observation in `n` rows, and its `Flags`."""
-
-    n: int
-
-    def chunk_rows(self, alone: bool) -> int:
-        p = self.likelihood.theta.size
-        if self.modes.reverse and self.cut.width <= 4 * p + 64:
-            return self.n  # the result is as large as the work, and XLA writes it fastest whole
-        return max(1, min(super().chunk_rows(alone), (1 << 20) // p))
-
-    def start(self, arguments: Arguments) -> PyTree:
-        shape = (self.n, *self.likelihood.value.shape, arguments.theta.size)
-        return jnp.zeros(shape, self.dtype), Flags()
-
-    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
-        (theta, consts, _), (buffer, flags) = arguments, state
-
-        def score(row: list[Any]) -> tuple[jax.Array, ...]:
-            f = self.likelihood.near(theta, row, consts)
-            slope = self.modes.jacobian(f, theta, self.likelihood.value.shape)
-            # A sum is not finite if a term is not, and is far cheaper to test.
-            finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
-            (faulty,) = self.likelihood.faulty(theta, *row, *consts)
-            return slope, ~finite | faulty, *self.likelihood.doubtful(theta, *row, *consts)
-
-        scores, *found = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
-        return write_rows(buffer, scores, chunk), flags.including(*found)
-
-    def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, Flags]:
-        return state[0].reshape(-1, arguments.theta.size), state[1]
-
-
-@dataclass(frozen=True)
-class Information(Pass):
-    """Gives Σ w s sᵀ if `order` is 1 and -Σ w H if it is 2, and its `Flags`.
-
-    Rows of zero weight may hold anything, so the filler takes their place. If the weights are
-    traced, a derivative in them needs those rows, and only the ones that would be NaN are replaced.
-    """
-
-    traced_weights: bool
-    many_rows: bool  # enough to repay a longer compilation
-
-    def _shape(self, alone: bool) -> ChunkShape:
-        return chunk_shape(self.cut, self.modes, self.order, alone, unroll=self.many_rows)
-
-    def chunk_rows(self, alone: bool) -> int:
-        return self._shape(alone).rows
-
-    @property
-    def _bordered(self) -> bool:
-        """Whether the gradient rides along as a last direct column, for the chain rule."""
-        return self.order == 2 and self.cut.chained
-
-    @property
-    def _size(self) -> int:
-        return self.cut.size + self._bordered
-
-    def prepare(self, arguments: Arguments) -> tuple[Shared, Any]:
-        return self.cut.share(arguments.theta, arguments.consts), arguments.filler
-
-    def start(self, prepared: tuple[Shared, Any]) -> PyTree:
-        cut = self.cut
-        m, d = total_size(cut.etas), total_size(cut.direct) + self._bordered
-
-        def shapes() -> Blocks:
-            data = [jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data]
-            within, across = jnp.zeros((1, m, m), self.dtype), jnp.zeros((1, m, d), self.dtype)
-            square = jnp.zeros((d, d), self.dtype)
-            direct = panels(square, square) if self.order == 1 else [square]
-            design = self._local(prepared[0], data, 1)[1]
-            return accumulate(cut, design, Curvature(within, across, direct), self._size, None)
-
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes)), Flags()
-
-    def step(self, prepared: tuple[Shared, Any], state: PyTree, chunk: Chunk) -> PyTree:
-        (shared, filler), (total, flags), (data, given) = prepared, state, chunk.rows
-        n, shape = len(chunk.mask), self.likelihood.value.shape
-        keep = chunk.mask
-        if given is not None:
-            flags = flags.including(~valid_weights(given))
-        if filler is not None:
-            drop = self._unusable(shared, data, given == 0)
-            data = jax.vmap(lambda d, row: jax.tree.map(partial(jnp.where, d), filler, row))(
-                drop, data
-            )
-            keep &= ~drop
-        weights = jnp.where(keep.reshape(n, *[1] * len(shape)), 1 if given is None else given, 0)
-        weights = jnp.broadcast_to(weights, (n, *shape)).astype(self.dtype)
-
-        etas, design = self._local(shared, data, n)
-        local = Local(shared, data, etas, weights)
-        if self.order == 1:
-            curvature = outer_products(self.cut, self.modes, local)
-        else:
-            curvature = minus_hessians(self.cut, self.modes, local, self._shape(alone=False))
-        if self.cut.etas and self.cut.width > 6:
-            curvature = _computed_once(curvature, chunk)
-        total = accumulate(self.cut, design, curvature, self._size, total)
-        found = (
-            jax.vmap(partial(self.cut.evaluate, test, shared), axis_size=n)(etas, data)
-            for test in (self.likelihood.faulty, self.likelihood.doubtful)
-        )
-        return total, flags.including(*found)
-
-    def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, Flags]:
-        (shared, _), (total, flags), cut = prepared, state, self.cut
-        slots = cut.dense_slots(shared)
-        slots = jnp.append(slots, cut.size) if self._bordered else slots
-        matrix = assemble(total, slots, self._size)
-        if cut.chained:
-            inner, gradient = matrix[: cut.size, : cut.size], matrix[: cut.size, -1]
-            before = partial(cut.before, consts=shared.consts)
-            times_jacobian = self.modes.pullback(before, shared.theta)
-            matrix = times_jacobian(times_jacobian(inner).T)
-            if self._bordered:
-                matrix += self.modes.hessian(lambda theta: gradient @ before(theta), shared.theta)
-            matrix = (matrix + matrix.T) / 2
-        return matrix, flags.including(~jnp.isfinite(matrix))
-
-    def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
-        return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
-
-    def _unusable(self, shared: Shared, data: list[Any], zero: jax.Array) -> jax.Array:
-        if not self.traced_weights:
-            return zero
-        theta, consts, data = jax.lax.stop_gradient((shared.theta, shared.consts, data))
-
-        def finite(row: list[Any]) -> jax.Array:
-            f = self.likelihood.near(theta, row, consts)
-            jet = self.modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
-            return jnp.isfinite(jet).all() & ~self.likelihood.faulty(theta, *row, *consts)[0]
-
-        screen = jax.vmap(finite, axis_size=len(zero))
-        return jax.lax.cond(zero.any(), lambda: zero & ~screen(data), lambda: zero)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from fisherjax.arrays import PyTree, is_traced
-from fisherjax.engine.passes import Information, Scores
+from fisherjax.engine.information import Information
+from fisherjax.engine.scores import Scores
 from fisherjax.engine.sizes import require_room
 from fisherjax.information.checks import checked_matrix, checked_scores
 from fisherjax.information.problem import Problem, bind
@@ -38,7 +40,9 @@ def scores(
         copies=2,
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
-    result, flags = problem.fold(Scores(problem.likelihood, 1, problem.n), problem.arguments())
+    copied = sum(leaf[0].size for leaf in problem.rows.data if isinstance(leaf, np.ndarray))
+    job = Scores(problem.likelihood, 1, problem.n, copied)
+    result, flags = problem.fold(job, problem.arguments())
     return checked_scores(problem, result, flags)
 
 
@@ -91,12 +95,8 @@ def _information(problem: Problem, order: int) -> Fisher:
     p = problem.theta.size
     remedy = "Move the parameters that you can hold fixed out of params, and close over them."
     require_room(p, p, problem.theta.dtype, copies=4, remedy=remedy)
-    job = Information(
-        problem.likelihood,
-        order,
-        is_traced(problem.rows.weights),
-        problem.n > 20_000 or is_traced((problem.theta, problem.rows)),
-    )
+    unroll = problem.n > 20_000 or is_traced((problem.theta, problem.rows))
+    job = Information(problem.likelihood, order, is_traced(problem.rows.weights), unroll)
     matrix, flags = problem.fold(job, problem.arguments())
     matrix = checked_matrix(problem, order, matrix, flags)
     return evaluated_at(matrix, problem.theta, problem.layout)

@@ -1,0 +1,49 @@
+"""The pass that gives each observation's score."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import PyTree
+from fisherjax.engine.fold import Chunk
+from fisherjax.engine.passes import Arguments, Flags, Pass, write_rows
+from fisherjax.engine.program import total_size
+
+
+@dataclass(frozen=True)
+class Scores(Pass):
+    """Gives the score of each observation in `n` rows, and its `Flags`."""
+
+    n: int
+    copied: int  # how many numbers of a row JAX has to copy from NumPy
+
+    def chunk_rows(self, alone: bool) -> int:
+        """Writing the result is most of the work. XLA does that fastest whole, if there is room."""
+        p = self.likelihood.theta.size
+        width = self.cut.width * (1 if self.modes.reverse else p)
+        if self.n * (width + self.copied) <= 1 << 24:
+            return self.n
+        return max(1, (1 << 21) // (p + width + total_size(self.likelihood.data)))
+
+    def start(self, arguments: Arguments) -> PyTree:
+        shape = (self.n, *self.likelihood.value.shape, arguments.theta.size)
+        return jnp.zeros(shape, self.dtype), Flags()
+
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
+        (theta, consts, _), (buffer, flags) = arguments, state
+
+        def score(row: list[Any]) -> tuple[jax.Array, ...]:
+            f = self.likelihood.near(theta, row, consts)
+            slope = self.modes.jacobian(f, theta, self.likelihood.value.shape)
+            # A sum is not finite if a term is not, and is far cheaper to test.
+            finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
+            (faulty,) = self.likelihood.faulty(theta, *row, *consts)
+            return slope, ~finite | faulty, *self.likelihood.doubtful(theta, *row, *consts)
+
+        scores, *found = jax.vmap(score, axis_size=len(chunk.mask))(chunk.rows.data)
+        return write_rows(buffer, scores, chunk), flags.including(*found)
+
+    def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, Flags]:
+        return state[0].reshape(-1, arguments.theta.size), state[1]
