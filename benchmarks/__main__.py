@@ -30,7 +30,7 @@ def ms(time):
     return f"{1e3 * time:,.1f}" if time < 0.1 else f"{1e3 * time:,.0f}"
 
 
-def compare(case):
+def compare(case, pause):
     """One row for `observed`, and one for `empirical` and `scores`."""
     loglik, params, *host = case.make(np.random.default_rng(0))
     y, x = jax.block_until_ready(jax.device_put(host))
@@ -75,7 +75,7 @@ def compare(case):
     # In groups, since the system takes a while to recover from the Hessian's gigabytes.
     warm = {}
     for group in [("scores", "gradients"), ("empirical", "outer"), ("observed", "jit", "hessian")]:
-        warm |= interleaved({name: calls[name] for name in group})
+        warm |= interleaved({name: calls[name] for name in group}, pause=pause)
 
     def ratio(ours, theirs):
         return f"{warm[theirs] / warm[ours]:.1f}x"
@@ -104,7 +104,14 @@ def compare(case):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="run the cases whose name holds this")
-    only = parser.parse_args().only
+    parser.add_argument(
+        "--pause",
+        type=float,
+        default=0,
+        help="seconds to wait before each timed call, while the last one's memory is released",
+    )
+    options = parser.parse_args()
+    only = options.only
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, Python {platform.python_version()}, "
         f"{os.cpu_count()} cores, float64. Times are in ms."
@@ -117,7 +124,7 @@ def main():
     first_order = []
     for case in cases.CASES:
         if only in case.name:
-            second, first = compare(case)
+            second, first = compare(case, options.pause)
             row(*second)
             first_order.append(first)
     header(

@@ -11,15 +11,16 @@ import fisherjax as fj
 from benchmarks import cases
 
 
-def seconds(f):
+def seconds(f, pause=0):
+    time.sleep(pause)
     start = time.perf_counter()
     jax.block_until_ready(f())
     return time.perf_counter() - start
 
 
-def interleaved(functions, rounds=7):
+def interleaved(functions, rounds=7, pause=0):
     """The median time of each function. They take turns, so that all see the same machine."""
-    times = [{name: seconds(f) for name, f in functions.items()} for _ in range(rounds)]
+    times = [{name: seconds(f, pause) for name, f in functions.items()} for _ in range(rounds)]
     return {name: np.median([t[name] for t in times]) for name in functions}
 
 
