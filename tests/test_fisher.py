@@ -163,6 +163,8 @@ def test_multiples():
     with pytest.raises(TypeError):
         F * F
     with pytest.raises(TypeError):
+        F * np.array(1 + 1j, np.complex64)
+    with pytest.raises(TypeError):
         F + 1
     with pytest.raises(fj.MatrixError, match="Wrap the array"):
         M + F

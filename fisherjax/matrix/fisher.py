@@ -187,10 +187,8 @@ class Fisher:
 
     def __mul__(self, n: Any) -> "Fisher":
         """The information of `n` such experiments. An array of `n` runs over the batch axes."""
-        if (
-            not isinstance(n, Real | np.ndarray | jax.Array)
-            or getattr(n, "dtype", None) == np.complex128
-        ):
+        real_array = isinstance(n, np.ndarray | jax.Array) and not jnp.iscomplexobj(n)
+        if not (real_array or isinstance(n, Real)):
             return NotImplemented
         factor: Any = n if is_traced(n) else np.asarray(n, float)
         if not is_traced(n) and not np.all((factor >= 0) & (factor < np.inf)):
