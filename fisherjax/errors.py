@@ -26,6 +26,10 @@ class ModelError(FisherError):
     """The function cannot be traced, or does not return a finite log-likelihood."""
 
 
+class RegularityError(ModelError):
+    """The model is not a density on its support, or has no finite expected information."""
+
+
 class DerivativeError(FisherError):
     """A derivative is missing, not finite, or not the slope of the function."""
 

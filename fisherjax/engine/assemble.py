@@ -40,7 +40,7 @@ class _Factor(NamedTuple):
         """(rows, r, m) to (rows, r, k * j)."""
         W = W[:, :, self.entries]
         if self.j == 1:
-            return _products(W, self.X)
+            return products(W, self.X)
         return (self.X[:, :, :, None] * W[:, :, None, :]).reshape(*W.shape[:2], -1)
 
     def left(self, R: jax.Array) -> jax.Array:
@@ -68,7 +68,7 @@ def columns(pieces: Sequence[jax.Array]) -> jax.Array:
     return jnp.moveaxis(jnp.concatenate([jnp.moveaxis(p, -1, 0) for p in pieces]), 0, -1)
 
 
-def _products(A: jax.Array, B: jax.Array) -> jax.Array:
+def products(A: jax.Array, B: jax.Array) -> jax.Array:
     """`A @ B` for each row. Written out when small: that fuses, and a batched product won't."""
     if A.shape[2] > 8:
         return A @ B
@@ -151,8 +151,8 @@ def accumulate(
         return Blocks(diagonal, upper, direct, None, None)
 
     V, slots = design.sparse, design.slots
-    sides = _products(V.mT, against(slice(None), factors))
-    pairs = _products(V.mT, _products(W, V))
+    sides = products(V.mT, against(slice(None), factors))
+    pairs = products(V.mT, products(W, V))
     border, table = (None, None) if total is None else total[3:]
     if border is None or table is None:
         border, table = jnp.zeros((size, sides.shape[2]), W.dtype), jnp.zeros((size, size), W.dtype)

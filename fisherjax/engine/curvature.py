@@ -1,5 +1,6 @@
 """A chunk's information in its predictors and direct values: the derivatives after the taps."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
-from fisherjax.engine.assemble import Curvature, columns, panels
+from fisherjax.engine.assemble import Curvature, columns, panels, products
 from fisherjax.engine.cut import Cut, Shared
 from fisherjax.engine.modes import Modes, over_basis
 from fisherjax.engine.program import split_like, total_size
@@ -21,6 +22,13 @@ class Local(NamedTuple):
     data: list[Any]
     etas: list[jax.Array]
     weights: jax.Array
+
+
+class Factor(NamedTuple):
+    """The derivatives of r values in each row."""
+
+    etas: jax.Array  # (rows, r, m)
+    direct: jax.Array  # (rows, r, d)
 
 
 def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
@@ -42,10 +50,16 @@ def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
     else:
         in_etas, in_direct = jax.vmap(gradient, axis_size=n)(etas, data)
         slopes, direct = _join(cut, in_etas, n), _join(cut, in_direct, n)
-    w = weights.reshape(-1, 1)
-    left = (w * slopes)[:, :, None]
-    own = panels(direct, w * direct)
-    return Curvature(left * slopes[:, None], left * direct[:, None], own)
+    scores = Factor(slopes[:, None], direct[:, None])
+    return from_factors(scores, scores, weights.ravel())
+
+
+def from_factors(left: Factor, right: Factor, weights: jax.Array) -> Curvature:
+    """w leftᵀ right for each row, which must be symmetric."""
+    etas, direct = (weights[:, None, None] * side for side in left)
+    flat = (math.prod(direct.shape[:2]), direct.shape[2])
+    own = panels(right.direct.reshape(flat), direct.reshape(flat))
+    return Curvature(products(etas.mT, right.etas), products(etas.mT, right.direct), own)
 
 
 def minus_hessians(cut: Cut, modes: Modes, local: Local, shape: ChunkShape) -> Curvature:

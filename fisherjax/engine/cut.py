@@ -23,6 +23,11 @@ class Shared(NamedTuple):
     tapped: list[jax.Array]
     slots: list[jax.Array]  # for each entry of `tapped`, its row in the assembled matrix
 
+    @property
+    def rest(self) -> list[jax.Array]:
+        """The values of `Cut.rest`, up to the row."""
+        return [self.theta, *self.consts, *self.held]
+
 
 class Design(NamedTuple):
     """The derivatives of the predictors in the shared values. Rows are on the first axis."""
@@ -58,9 +63,9 @@ class Cut:
         self.chained = not rearranged(likelihood, grow=True).issuperset(self.tapped)
         self.size = total_size(self.tapped) if self.chained else theta.size
         self._before = guard(program.part((theta, *likelihood.consts), self.tapped), [theta])
-        self._rest = (theta, *likelihood.consts, *self.held, *likelihood.data)
+        self.rest = (theta, *likelihood.consts, *self.held, *likelihood.data)
         varying = (*self.etas, *self.direct)
-        after = program.part((*varying, *self._rest), program.outputs)
+        after = program.part((*varying, *self.rest), program.outputs)
         self._after = guard(after, varying, (*self.etas, *likelihood.data))
         self.width = 1 + sum(
             op.work + total_size(op.outputs)
@@ -106,22 +111,22 @@ class Cut:
     def after(
         self, etas: Sequence[Any], direct: Sequence[Any], shared: Shared, row: Sequence[Any]
     ) -> jax.Array:
-        return self._after(*etas, *direct, shared.theta, *shared.consts, *shared.held, *row)[0]
+        return self._after(*etas, *direct, *shared.rest, *row)[0]
 
     def evaluate(
         self, whole: Program, shared: Shared, etas: Sequence[Any], row: Sequence[Any]
     ) -> jax.Array:
         """A program of the likelihood's inputs, without repeating the work before the taps."""
-        part = whole.part((*self.etas, *self.tapped, *self._rest), whole.outputs)
-        return part(*etas, *shared.tapped, shared.theta, *shared.consts, *shared.held, *row)[0]
+        part = whole.part((*self.etas, *self.tapped, *self.rest), whole.outputs)
+        return part(*etas, *shared.tapped, *shared.rest, *row)[0]
 
     def linear(self, shared: Shared, row: Sequence[Any]) -> tuple[list[jax.Array], Design]:
         """One row's predictors, and their design."""
         program = self.likelihood.program
-        rest = (shared.theta, *shared.consts, *shared.held, *row)
+        rest = (*shared.rest, *row)
 
         def compute(variables: Sequence[Var], source: Program = program) -> list[jax.Array]:
-            return source.part((*self.tapped, *self._rest), variables)(*shared.tapped, *rest)
+            return source.part((*self.tapped, *self.rest), variables)(*shared.tapped, *rest)
 
         dense, sparse, etas = [], [], compute(self.etas)
         for i, predictor in enumerate(self.predictors):
@@ -130,7 +135,7 @@ class Cut:
                 dense.append([compute([x])[0][None]])
                 continue
             terms = (*predictor.coefficients, *(op.outputs[0] for op in predictor.lookups))
-            eta = program.part((*terms, *self._rest), [predictor.eta])
+            eta = program.part((*terms, *self.rest), [predictor.eta])
             slopes = jax.jacrev(lambda values, eta=eta: eta(*values, *rest)[0])(compute(terms))
             if any(op.name in ("log", "div", "pow") for op in eta.ops):
                 slopes = list(map(_finite, slopes))

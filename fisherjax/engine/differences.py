@@ -43,7 +43,7 @@ def natural_scale(theta: jax.Array, information: jax.Array, most: float = 1e4) -
 
 
 def iterates(op: Op) -> bool:
-    return "while" in {op.name, *op.contains}
+    return "while" in op.names
 
 
 @dataclass(frozen=True)

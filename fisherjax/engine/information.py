@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,12 @@ from fisherjax.engine.fold import Chunk
 from fisherjax.engine.passes import Arguments, Flags, Pass
 from fisherjax.engine.program import total_size
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
+
+
+class Prepared(NamedTuple):
+    shared: Shared
+    filler: list[Any] | None
+    common: PyTree = None  # what an expectation computes once for all rows
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,10 @@ class Information(Pass):
     def _size(self) -> int:
         return self.cut.size + self._bordered
 
-    def prepare(self, arguments: Arguments) -> tuple[Shared, Any]:
-        return self.cut.share(arguments.theta, arguments.consts), arguments.filler
+    def prepare(self, arguments: Arguments) -> Prepared:
+        return Prepared(self.cut.share(arguments.theta, arguments.consts), arguments.filler)
 
-    def start(self, prepared: tuple[Shared, Any]) -> PyTree:
+    def start(self, prepared: Prepared) -> PyTree:
         cut = self.cut
         m, d = total_size(cut.etas), total_size(cut.direct) + self._bordered
 
@@ -56,13 +62,13 @@ class Information(Pass):
             within, across = jnp.zeros((1, m, m), self.dtype), jnp.zeros((1, m, d), self.dtype)
             square = jnp.zeros((d, d), self.dtype)
             direct = panels(square, square) if self.order == 1 else [square]
-            design = self._local(prepared[0], data, 1)[1]
+            design = self._local(prepared.shared, data, 1)[1]
             return accumulate(cut, design, Curvature(within, across, direct), self._size, None)
 
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(shapes)), Flags()
 
-    def step(self, prepared: tuple[Shared, Any], state: PyTree, chunk: Chunk) -> PyTree:
-        (shared, filler), (total, flags), (data, given) = prepared, state, chunk.rows
+    def step(self, prepared: Prepared, state: PyTree, chunk: Chunk) -> PyTree:
+        (shared, filler, _), (total, flags), (data, given) = prepared, state, chunk.rows
         n, shape = len(chunk.mask), self.likelihood.value.shape
         keep = chunk.mask
         if given is not None:
@@ -77,12 +83,8 @@ class Information(Pass):
         weights = jnp.broadcast_to(weights, (n, *shape)).astype(self.dtype)
 
         etas, design = self._local(shared, data, n)
-        local = Local(shared, data, etas, weights)
-        if self.order == 1:
-            curvature = outer_products(self.cut, self.modes, local)
-        else:
-            curvature = minus_hessians(self.cut, self.modes, local, self._shape(alone=False))
-        if self.cut.etas and self.cut.width > 6:
+        curvature, flags = self.curvature(prepared, Local(shared, data, etas, weights), flags)
+        if self.cut.etas and self._is_costly:
             curvature = _computed_once(curvature, chunk)
         total = accumulate(self.cut, design, curvature, self._size, total)
         found = (
@@ -91,8 +93,17 @@ class Information(Pass):
         )
         return total, flags.including(*found)
 
-    def finish(self, prepared: tuple[Shared, Any], state: PyTree) -> tuple[jax.Array, Flags]:
-        (shared, _), (total, flags), cut = prepared, state, self.cut
+    def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        if self.order == 1:
+            return outer_products(self.cut, self.modes, local), flags
+        return minus_hessians(self.cut, self.modes, local, self._shape(alone=False)), flags
+
+    @property
+    def _is_costly(self) -> bool:
+        return self.cut.width > 6
+
+    def finish(self, prepared: Prepared, state: PyTree) -> tuple[jax.Array, Flags]:
+        shared, (total, flags), cut = prepared.shared, state, self.cut
         slots = cut.dense_slots(shared)
         slots = jnp.append(slots, cut.size) if self._bordered else slots
         matrix = assemble(total, slots, self._size)

@@ -246,7 +246,7 @@ def rewrite_bodies(
         fed = [v for v, w in zip(program.outputs, op.outputs, strict=True) if v.shape == w.shape]
         carries = {} if op.name == "cond" else dict(zip(whole[::-1], fed[::-1], strict=False))
         program = rewrite(program, operands, carries)
-        added.update(name for inner in program.ops for name in (inner.name, *inner.contains))
+        added.update(*(inner.names for inner in program.ops))
 
         def body(*args: Any) -> list[Any]:
             return [cast(r, v.aval.dtype) for r, v in zip(program(*args), outvars, strict=True)]

@@ -27,6 +27,7 @@ class Likelihood:
     consts: tuple[Var, ...]  # the arrays and tracers that it closes over
     read: tuple[int, ...]  # where `data` stand among all the leaves
     responses: tuple[Var, ...]  # those of `data` that belong to y
+    extras: tuple[Var, ...] = ()  # further results of the trace, such as the ends of a support
 
     @property
     def value(self) -> Var:
@@ -38,7 +39,7 @@ class Likelihood:
 
     @cached_property
     def per_row(self) -> set[Var]:
-        return self.program.downstream(self.data)
+        return self.program.downstream(self.data) | {self.value}
 
     @cached_property
     def from_y(self) -> set[Var]:
@@ -50,7 +51,7 @@ class Likelihood:
         operands = [
             var
             for op in self.program.ops
-            if "not" in {op.name, *op.contains}
+            if "not" in op.names
             for var in op.inputs
             if jnp.issubdtype(var.dtype, jnp.integer)
         ]
@@ -90,8 +91,8 @@ class Likelihood:
             op
             for op in ops
             if not self.active.isdisjoint(op.inputs)
-            and (not {op.name, *op.contains} <= SMOOTH or self._is_hidden_switch(op))
-            and not self._is_harmless(op)
+            and (not op.names <= SMOOTH or self._is_hidden_switch(op))
+            and not (never_switches(self.program, op) or self._selects_failure(op))
         ]
 
     def _is_hidden_switch(self, op: Op) -> bool:
@@ -108,13 +109,6 @@ class Likelihood:
             base = varying[0]
         square = self.program.made_by(base, "integer_pow", "square", "mul")
         return square is not None and len(set(square.inputs)) == 1
-
-    def _is_harmless(self, op: Op) -> bool:
-        """Whether `op` is `isnan`, a test of the support, or the `abs` that `logsumexp` takes."""
-        if op.name == "abs":
-            total = self.program.made_by(op.inputs[0], "reduce_sum")
-            return bool(total and self.program.made_by(total.inputs[0], "exp"))
-        return (op.name == "ne" and op.inputs[0] is op.inputs[1]) or self._selects_failure(op)
 
     def _selects_failure(self, op: Op) -> bool:
         """Whether `op` is a comparison that only decides if the value is -inf or NaN."""
@@ -153,7 +147,15 @@ class Likelihood:
         return self._choose(2)
 
     def _choose(self, order: int) -> Modes:
-        if all({op.name, *op.contains} <= SMOOTH | PIECEWISE for op in self.suspects):
+        if all(op.names <= SMOOTH | PIECEWISE for op in self.suspects):
             return Modes()
         arguments = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in self.program.inputs]
         return choose_modes(lambda *args: self.program(*args)[0], arguments, order)
+
+
+def never_switches(program: Program, op: Op) -> bool:
+    """Whether `op` is `isnan`, or the `abs` that `logsumexp` takes."""
+    if op.name == "abs":
+        total = program.made_by(op.inputs[0], "reduce_sum")
+        return bool(total and program.made_by(total.inputs[0], "exp"))
+    return op.name == "ne" and op.inputs[0] is op.inputs[1]

@@ -25,9 +25,17 @@ class Flags(NamedTuple):
 
     failed: Any = np.False_  # not finite, or from data that cannot be used
     doubtful: Any = np.False_  # its derivatives may be finite and wrong
+    irregular: Any = np.False_  # it has no expectation, or is not a density
+    biased: Any = np.False_  # its score does not have mean zero
 
     def including(self, failed: jax.Array, doubtful: Any = np.False_) -> "Flags":
-        return Flags(self.failed | failed.any(), self.doubtful | doubtful.any())
+        return self._replace(
+            failed=self.failed | failed.any(), doubtful=self.doubtful | doubtful.any()
+        )
+
+    @property
+    def refused(self) -> Any:
+        return self.failed | self.irregular | self.biased
 
 
 class Arguments(NamedTuple):

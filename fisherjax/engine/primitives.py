@@ -24,6 +24,9 @@ _SMOOTH_ELEMENTWISE = _ELEMENTWISE_RULES | _names(
 )
 ELEMENTWISE = _SMOOTH_ELEMENTWISE | _names("abs max min sign clamp igamma igammac")
 
+COMPARISONS = _names("lt le gt ge eq ne")
+LOGIC = _names("and or not xor reduce_and reduce_or")
+
 # These have all derivatives, in both modes, and need no check. A `select_n` is among them because
 # it is the comparison before it that makes a function piecewise.
 SMOOTH = (
@@ -34,7 +37,7 @@ SMOOTH = (
     | _SMOOTH_ELEMENTWISE
     | _names(
         "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
-        "platform_index scan cond poison outside predicates"
+        "platform_index scan cond poison outside predicates summary"
     )
 )
 
@@ -47,5 +50,5 @@ PIECEWISE = _names(
 # If any entry of an input is NaN, so is some entry of the output.
 KEEPS_NAN = (_SMOOTH_ELEMENTWISE - _names("select_n pow xlogy xlog1py real imag")) | _names(
     "abs reduce_sum dot_general reshape squeeze transpose broadcast_in_dim concatenate stack "
-    "logsumexp_impl poison"
+    "logsumexp_impl poison summary"
 )

@@ -41,6 +41,10 @@ class Op:
     work: int = 0  # how many values a box holds inside, over all its iterations
     eqn: Any = None
 
+    @property
+    def names(self) -> frozenset[str]:
+        return self.contains | {self.name}
+
 
 @dataclass(frozen=True, eq=False)
 class Program:

@@ -32,9 +32,12 @@ def _unrolls(cut: Cut, modes: Modes) -> bool:
 
 
 def chunk_shape(
-    cut: Cut, modes: Modes, order: int, alone: bool, unroll: bool = False
+    cut: Cut, modes: Modes, order: int, alone: bool, unroll: bool = False, extra: int = 0
 ) -> ChunkShape:
-    """Enough rows to spread the cost of starting an operation, and few enough to stay in cache."""
+    """Enough rows to spread the cost of starting an operation, and few enough to stay in cache.
+
+    `extra` counts the numbers that a job needs for each row, beyond the derivatives of its value.
+    """
     m, d = total_size(cut.etas), total_size(cut.direct)
     width = cut.width * (1 if modes.reverse else m + d)
     unrolled = unroll and _unrolls(cut, modes)
@@ -43,7 +46,7 @@ def chunk_shape(
     design = sum(total_size(p.coefficients) for p in cut.predictors)
     looked_up = total_size(op.outputs[0] for op in cut.lookups)
     assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d
-    per_row = width * columns + assembly + total_size(cut.likelihood.data)
+    per_row = width * columns + assembly + total_size(cut.likelihood.data) + extra
     if jax.default_backend() != "cpu":
         return ChunkShape(max(1, 32 * _MEMORY // per_row), columns, unrolled)
     cached = _MEMORY // (2 if alone else 16) // per_row

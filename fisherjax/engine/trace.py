@@ -1,6 +1,7 @@
 """The one trace: a user's function, as it behaves now, as a program that is compiled once."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -19,24 +20,26 @@ def trace(
     theta: jax.ShapeDtypeStruct,
     data: Sequence[jax.ShapeDtypeStruct],
     responses: int,
-    owner: Callable[..., Any],
+    owners: Sequence[Callable[..., Any]],
+    repairs: bool = True,
 ) -> tuple[Likelihood, list[Any]]:
     """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
-    The first `responses` of `data` belong to y. `owner` is the user's function inside `fn`.
+    The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
+    Results after the first are `extras`. A function that is never differentiated needs no `repairs`.
     """
     dtype = np.dtype(theta.dtype)
     with full_products(dtype):
         closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
     jaxpr, consts = opened(closed)
-    key = structure(jaxpr), responses
+    key = structure(jaxpr), responses, repairs
     if has_foreign_rules(jaxpr):
         # A derivative rule is traced later, and bakes in whatever it closes over.
-        key += (_Identity(owner), fingerprint(consts))  # type: ignore[assignment]
+        key += (*map(_Identity, owners), fingerprint(consts))  # type: ignore[assignment]
     slot = _slot(key)
     if not slot:
-        slot.append(_analyse(flatten(closed, dtype, hoist=True), len(data), responses))
+        slot.append(_analyse(flatten(closed, dtype, hoist=True), len(data), responses, repairs))
     return slot[0], list(consts)
 
 
@@ -61,13 +64,13 @@ class _Identity:
         )
 
 
-def _analyse(program: Program, leaves: int, responses: int) -> Likelihood:
+def _analyse(program: Program, leaves: int, responses: int, repairs: bool) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
     read = tuple(i for i in range(leaves) if rest[i] in used)
-    data, consts = tuple(rest[i] for i in read), tuple(rest[leaves:])
+    data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
     program = program.part((theta, *data, *consts), program.outputs)
-    program = repair(program, [theta], data, theta.dtype)
-    return Likelihood(
-        program, theta, data, consts, read, tuple(rest[i] for i in read if i < responses)
-    )
+    if repairs:
+        program = repair(program, [theta], data, theta.dtype)
+    ys = tuple(rest[i] for i in read if i < responses)
+    return Likelihood(replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras)

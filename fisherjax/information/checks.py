@@ -21,26 +21,22 @@ def checked_scores(problem: Problem, scores: jax.Array, flags: Flags) -> jax.Arr
     direct = not is_traced((scores, flags))
     if direct and flags.failed:
         raise not_finite(problem, 1, ~np.isfinite(np.asarray(scores)).all(axis=0))
-    wrong = _disagrees(_constant(problem), 1, lambda: _mean_squares(scores), flags, direct)
+    wrong = disagrees(constant(problem), 1, lambda: _mean_squares(scores), flags, direct)
     return scores if direct else nan_unless(~(flags.failed | wrong), scores)
 
 
 def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags) -> jax.Array:
     direct = not is_traced((matrix, flags))
-    problem = _constant(problem)
-    likelihood, theta, weights = problem.likelihood, problem.theta, problem.rows.weights
-    information = _mean_diagonal(matrix, problem.observations if weights is None else weights.sum())
+    problem = constant(problem)
+    likelihood, information = problem.likelihood, per_observation(problem, matrix)
     if direct and flags.failed:
         raise not_finite(problem, order, ~np.isfinite(np.asarray(information)))
-    if can_cancel(likelihood) and (
-        not direct or looks_cancelled(np.asarray(theta), np.asarray(information))
-    ):
-        sample = _sample(problem, 16)
-        absent = cancelled(likelihood, order, theta, problem.consts, information, sample)
+    absent = find_cancelled(problem, order, information, lambda: sample(problem, 16))
+    if absent is not None:
         matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
-    wrong = _disagrees(problem, order, lambda: information, flags, direct)
+    wrong = disagrees(problem, order, lambda: information, flags, direct)
     if order == 2 and may_have_kinks(likelihood):
-        jumps = kinked(likelihood, theta, problem.consts, information, _sample(problem, 256))
+        jumps = kinked(likelihood, problem.theta, problem.consts, information, sample(problem, 256))
         if not direct:
             wrong |= jumps.any()
         elif np.asarray(jumps).any():
@@ -48,7 +44,25 @@ def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags
     return matrix if direct else nan_unless(~(flags.failed | wrong), matrix)
 
 
-def _disagrees(
+def per_observation(problem: Problem, matrix: jax.Array) -> jax.Array:
+    """The diagonal of the information in an average observation."""
+    weights = problem.rows.weights
+    return _mean_diagonal(matrix, problem.observations if weights is None else weights.sum())
+
+
+def find_cancelled(
+    problem: Problem, order: int, information: jax.Array, rows: Callable[[], Rows]
+) -> jax.Array | None:
+    """Which parameters cancel out in a few `rows()`, or None if plainly none does."""
+    likelihood, theta = problem.likelihood, problem.theta
+    if not can_cancel(likelihood) or not (
+        is_traced(information) or looks_cancelled(np.asarray(theta), np.asarray(information))
+    ):
+        return None
+    return cancelled(likelihood, order, theta, problem.consts, information, rows())
+
+
+def disagrees(
     problem: Problem, order: int, information: Callable[[], jax.Array], flags: Flags, direct: bool
 ) -> Any:
     """Whether differences contradict the derivatives. `information()` is one observation's."""
@@ -75,7 +89,7 @@ def _mean_squares(scores: jax.Array) -> jax.Array:
     return jax.lax.stop_gradient(jnp.mean(scores[:: max(1, len(scores) // 1000)] ** 2, axis=0))
 
 
-def _constant(problem: Problem) -> Problem:
+def constant(problem: Problem) -> Problem:
     """The checks hold loops that cannot be differentiated, and need not be."""
     theta, consts, rows = jax.tree.map(
         lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v,
@@ -84,7 +98,7 @@ def _constant(problem: Problem) -> Problem:
     return replace(problem, theta=theta, consts=consts, rows=rows)
 
 
-def _sample(problem: Problem, most: int) -> Rows:
+def sample(problem: Problem, most: int) -> Rows:
     """Rows from all over the data, with explicit weights."""
     data, weights = problem.rows
     size = min(problem.n, most, Pass(problem.likelihood, 1).chunk_rows(alone=True))

@@ -92,9 +92,7 @@ def empirical(
 
 
 def _information(problem: Problem, order: int) -> Fisher:
-    p = problem.theta.size
-    remedy = "Move the parameters that you can hold fixed out of params, and close over them."
-    require_room(p, p, problem.theta.dtype, copies=4, remedy=remedy)
+    problem.require_room()
     unroll = problem.n > 20_000 or is_traced((problem.theta, problem.rows))
     job = Information(problem.likelihood, order, is_traced(problem.rows.weights), unroll)
     matrix, flags = problem.fold(job, problem.arguments())

@@ -1,7 +1,8 @@
 """A model, its parameters and its data, checked and bound together for the engine."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,10 +15,11 @@ from fisherjax.data import Data, read, read_weights
 from fisherjax.engine.fold import Job, fold
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Rows
+from fisherjax.engine.sizes import require_room
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
-from fisherjax.information.calling import call, contributions, one_value, only_a_total
-from fisherjax.models.model import Joint, ModelLike, as_model
+from fisherjax.models.calling import contributions, only_a_total
+from fisherjax.models.model import Joint, Model, ModelLike, as_model
 from fisherjax.parameters import Layout, ravel
 from fisherjax.precision import widened, working_dtype
 
@@ -51,53 +53,95 @@ class Problem:
         heaviest = weights.argmax()
         return Arguments(self.theta, self.consts, [leaf[heaviest] for leaf in data])
 
+    def require_room(self, copies: int = 4) -> None:
+        p = self.theta.size
+        remedy = "Move the parameters that you can hold fixed out of params, and close over them."
+        require_room(p, p, self.theta.dtype, copies, remedy)
+
     def require_observations(self, purpose: str) -> None:
         if self.joint and not self.likelihood.value.shape:
             raise only_a_total(purpose)
 
 
-def bind(
-    model: ModelLike, params: PyTree, y: PyTree, x: PyTree, weights: Any, dtype: DTypeLike | None
-) -> Problem:
-    working = working_dtype(dtype)
-    model = as_model(model)
+@dataclass(frozen=True)
+class Given:
+    """The arguments of a call, checked."""
+
+    theta: Array
+    layout: Layout
+    data: Data
+    n: int
+    weights: Any
+    joint: bool
+
+    def trace(
+        self,
+        fn: Callable[..., Any],
+        owners: Sequence[Callable[..., Any]],
+        unseen: Sequence[jax.ShapeDtypeStruct] = (),
+        repairs: bool = True,
+    ) -> Problem:
+        """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows."""
+        data, working, skip = self.data, self.theta.dtype, len(unseen)
+        leaves = [data.leaves[i] for i in data.numeric]
+
+        def flat(theta: jax.Array, *values: jax.Array) -> Any:
+            y, *x = data.arguments(values[skip:])
+            return fn(self.layout.unravel(theta), list(values[:skip]) if skip else y, *x)
+
+        def traced(masks: set[int]) -> tuple[Likelihood, list[Any]]:
+            types = [
+                jax.ShapeDtypeStruct(
+                    leaf.shape[0 if self.joint else 1 :],
+                    bool if i in masks else widened(leaf.dtype, working),
+                )
+                for i, leaf in enumerate(leaves, skip)
+            ]
+            responses = skip + sum(i < data.responses for i in data.numeric)
+            vector = jax.ShapeDtypeStruct(self.theta.shape, working)
+            return trace(flat, vector, [*unseen, *types], responses, owners, repairs)
+
+        booleans = {i for i, leaf in enumerate(leaves, skip) if leaf.dtype == bool}
+        likelihood, consts = _with_booleans(traced, booleans)
+        used = [i - skip for i in likelihood.read if i >= skip]
+        rows = Rows([leaves[i][None] if self.joint else leaves[i] for i in used], self.weights)
+        labels = tuple(data.labels[data.numeric[i]] for i in used)
+        return Problem(likelihood, self.layout, self.theta, consts, rows, self.n, labels, self.joint)
+
+
+def gather(
+    model: Model, params: PyTree, y: PyTree, x: PyTree, weights: Any, dtype: DTypeLike | None
+) -> Given:
+    """Without any data there is one row. A joint model's weights are left to its trace."""
     joint = isinstance(model, Joint)
-    theta, layout = ravel(params, working)
+    theta, layout = ravel(params, working_dtype(dtype))
     if isinstance(theta, np.ndarray) and not np.isfinite(theta).all():
         names = [layout.names[i] for i in np.flatnonzero(~np.isfinite(theta))]
         raise ParameterError(f"The value of {listing(names)} is not finite. Pass finite values.")
     data = read(y, x, weights)
-    n = _count_joint(data) if joint else data.count_rows()
-    if weights is not None and not joint:
-        weights = read_weights(weights, n)
+    n = 1 if joint or (y is None and x is None) else data.count_rows()
+    weights = None if weights is None or joint else read_weights(weights, n)
+    return Given(theta, layout, data, n, weights, joint)
 
-    def loglik(theta: jax.Array, *values: jax.Array) -> jax.Array:
-        value = call(model.loglik, layout.unravel(theta), data.arguments(values)).astype(working)
-        return contributions(value, weights) if joint else one_value(value)
 
-    numeric = data.numeric
-    leaves = [data.leaves[i] for i in numeric]
+def bind(
+    model: ModelLike, params: PyTree, y: PyTree, x: PyTree, weights: Any, dtype: DTypeLike | None
+) -> Problem:
+    """The problem of data that were observed."""
+    model = as_model(model)
+    given = gather(model, params, y, x, weights, dtype)
+    if not any(math.prod(leaf.shape) for leaf in given.data.leaves):
+        raise DataError("The data have no rows. Pass at least one observation.")
 
-    def traced(masks: set[int]) -> tuple[Likelihood, list[Any]]:
-        types = [
-            jax.ShapeDtypeStruct(
-                leaf.shape[0 if joint else 1 :],
-                bool if i in masks else widened(leaf.dtype, working),
-            )
-            for i, leaf in enumerate(leaves)
-        ]
-        responses = sum(i < data.responses for i in numeric)
-        vector = jax.ShapeDtypeStruct(theta.shape, working)
-        return trace(loglik, vector, types, responses, owner=model.loglik)
+    def loglik(*arguments: PyTree) -> jax.Array:
+        value = (model.terms if given.joint else model.value)(*arguments).astype(given.theta.dtype)
+        return contributions(value, weights) if given.joint else value
 
-    likelihood, consts = _with_booleans(
-        traced, {i for i, v in enumerate(leaves) if v.dtype == bool}
-    )
-    leaves = [leaves[i][None] if joint else leaves[i] for i in likelihood.read]
-    if weights is not None and joint:
-        weights = read_weights(weights, likelihood.value.size)[None]
-    labels = tuple(data.labels[numeric[i]] for i in likelihood.read)
-    return Problem(likelihood, layout, theta, consts, Rows(leaves, weights), n, labels, joint)
+    problem = given.trace(loglik, model.sources)
+    if weights is None or not given.joint:
+        return problem
+    weights = read_weights(weights, problem.likelihood.value.size)[None]
+    return replace(problem, rows=Rows(problem.rows.data, weights))
 
 
 def _with_booleans(
@@ -112,10 +156,3 @@ def _with_booleans(
         return traced(booleans)
     masks = booleans & likelihood.inverted  # `~1` is -2
     return traced(masks) if masks else (likelihood, consts)
-
-
-def _count_joint(data: Data) -> int:
-    """One row. Its arrays may have any shapes, so long as they are not all empty."""
-    if not any(np.prod(leaf.shape) for leaf in data.leaves):
-        raise DataError("The data have no rows. Pass at least one observation.")
-    return 1

@@ -15,9 +15,11 @@ from fisherjax.errors import MatrixError, ParameterError, SingularWarning, listi
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
 from fisherjax.matrix.inverse import Inverse, invert, null_combinations
-from fisherjax.matrix.table import combination, singular_note, table
+from fisherjax.matrix.table import combination, simulation_note, singular_note, table
 from fisherjax.parameters import Layout, require_distinct
 from fisherjax.precision import working_dtype
+
+Children = tuple[jax.Array, Fiducial, jax.Array | None]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -36,6 +38,7 @@ class Fisher:
 
     _matrix: jax.Array
     _at: Fiducial
+    _mc_error: jax.Array | None
     _rounding: float  # of the coarsest numbers that went into the matrix, which decides its rank
     __pandas_priority__ = 5000
     __array_ufunc__ = None  # so that NumPy leaves `np.float64(2) * F` to us
@@ -57,13 +60,14 @@ class Fisher:
         matrix, rounding = symmetric(matrix, names, working)
         return _new(matrix, fiducial(params, names, working, matrix.shape[:-2]), rounding)
 
-    def tree_flatten(self) -> tuple[tuple[jax.Array, Fiducial], float]:
-        return (self._matrix, self._at), self._rounding
+    def tree_flatten(self) -> tuple[Children, float]:
+        return (self._matrix, self._at, self._mc_error), self._rounding
 
     @classmethod
-    def tree_unflatten(cls, rounding: float, children: tuple[jax.Array, Fiducial]) -> "Fisher":
+    def tree_unflatten(cls, rounding: float, children: Children) -> "Fisher":
         fisher = object.__new__(cls)
-        vars(fisher).update(_matrix=children[0], _at=children[1], _rounding=rounding)
+        matrix, at, mc_error = children
+        vars(fisher).update(_matrix=matrix, _at=at, _mc_error=mc_error, _rounding=rounding)
         return fisher
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -85,6 +89,14 @@ class Fisher:
     def params(self) -> PyTree:
         """Where the matrix was evaluated. After a sum over different names, a flat dict by name."""
         return self._at.params
+
+    @property
+    def mc_error(self) -> jax.Array | None:
+        """The standard error of each entry of `matrix` if it was simulated, and otherwise None.
+
+        The errors of a sum are added, which bounds them even if both terms used one key.
+        """
+        return self._mc_error
 
     def covariance(self) -> jax.Array:
         """The inverse: the Cramér–Rao bound.
@@ -181,7 +193,11 @@ class Fisher:
         at, agree = merge(self._at, other._at)
         own, others = (sources(f._at.names, at.names) for f in (self, other))
         total = _aligned_sum(self._matrix, own, other._matrix, others, agree)
-        return _new(total, at, max(self._rounding, other._rounding))
+        error = None
+        if self._mc_error is not None or other._mc_error is not None:
+            a, b = (0 * f._matrix if f._mc_error is None else f._mc_error for f in (self, other))
+            error = _aligned_sum(a, own, b, others, agree)
+        return _new(total, at, max(self._rounding, other._rounding), error)
 
     __radd__ = __add__
 
@@ -194,7 +210,8 @@ class Fisher:
         if not is_traced(n) and not np.all((factor >= 0) & (factor < np.inf)):
             raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
         _require_one_batch(self._matrix.shape[:-2], factor.shape)
-        return _new(_multiple(self._matrix, factor), self._at, self._rounding)
+        error = None if self._mc_error is None else _multiple(self._mc_error, factor)
+        return _new(_multiple(self._matrix, factor), self._at, self._rounding, error)
 
     __rmul__ = __mul__
 
@@ -215,20 +232,22 @@ class Fisher:
         except MatrixError as error:
             return "\n".join([title, table(names, columns), str(error)])
         notes = [singular_note(self._directions(inverse))] if inverse.undetermined.any() else []
+        if self._mc_error is not None:
+            notes.append(simulation_note(np.asarray(self._matrix), np.asarray(self._mc_error)))
         return "\n".join([title, table(names, columns | {"stderr": stderr}), *notes])
 
 
-def evaluated_at(matrix: jax.Array, theta: Array, layout: Layout) -> Fisher:
+def evaluated_at(matrix: jax.Array, theta: Array, layout: Layout, mc_error: jax.Array | None = None) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
     at = Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names)
-    return _new(matrix, at, float(np.finfo(matrix.dtype).eps))
+    return _new(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error)
 
 
-def _new(matrix: jax.Array, at: Fiducial, rounding: float) -> Fisher:
-    """Both leaves get the same batch axes, so that `vmap` and indexing see one batch."""
+def _new(matrix: jax.Array, at: Fiducial, rounding: float, mc_error: jax.Array | None = None) -> Fisher:
+    """All leaves get the same batch axes, so that `vmap` and indexing see one batch."""
     xp = jnp if is_traced(at) else np
     values = jax.device_put(xp.broadcast_to(at.values, matrix.shape[:-1]))
-    return Fisher.tree_unflatten(rounding, (matrix, jax.tree.map(lambda _: values, at)))
+    return Fisher.tree_unflatten(rounding, (matrix, jax.tree.map(lambda _: values, at), mc_error))
 
 
 def _item(inverse: Inverse, index: Any) -> Inverse:

@@ -45,3 +45,9 @@ def table(names: Sequence[str], columns: Mapping[str, np.ndarray]) -> str:
         "  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]).rstrip()
         for name, *numbers in lines
     )
+
+
+def simulation_note(matrix: np.ndarray, mc_error: np.ndarray) -> str:
+    diagonal = np.diagonal(matrix)
+    share = np.max(np.diagonal(mc_error) / np.where(diagonal > 0, diagonal, 1))
+    return f"Simulated, with a Monte Carlo error of up to {share:.2%} on the diagonal."

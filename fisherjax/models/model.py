@@ -4,25 +4,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import PyTree
 from fisherjax.errors import ModelError
+from fisherjax.integration.supports import Support, require_support
+from fisherjax.models.calling import attempt, call, one_value, signature
 
 
 @dataclass(frozen=True)
 class Model:
     """A log-likelihood for one observation, with what an expectation over `y` needs.
 
-    Scores and observed and empirical information use `loglik` alone, so a plain function serves
-    as well there.
+    Scores and observed and empirical information need only `loglik`, so a plain function serves as
+    well there.
 
     Attributes:
         loglik: `loglik(params, y, x)`, or `loglik(params, y)` for data without `x`.
-        support: Where `y` lives.
-        sample: `sample(key, params, x)` draws one `y`.
-        normalized: False if `loglik` drops a constant.
+        support: Where `y` lives: one of `fj.support`, or a function of one row's `x` that gives one.
+        sample: `sample(key, params, x)` draws one `y`. It serves if there is no support.
+        normalized: False if `loglik` drops a term that depends on neither `y` nor `params`.
     """
 
     loglik: Callable[..., Any]
-    support: Any = None
+    support: Support | Callable[..., Support] | None = None
     sample: Callable[..., Any] | None = None
     normalized: bool = True
 
@@ -34,6 +40,46 @@ class Model:
                 "A model is a function loglik(params, y, x), an fj.Model or an fj.joint, but got "
                 f"a {type(self.loglik).__name__}. The order of arguments is model, params, y, x."
             )
+
+    @property
+    def sources(self) -> tuple[Callable[..., Any], ...]:
+        """The user's own functions, which outlive a model that is built anew for each call."""
+        return (self.loglik,)
+
+    def support_at(self, params: PyTree, *x: PyTree) -> Support | None:
+        if self.support is None:
+            return None
+        if not callable(self.support):
+            return require_support(self.support)
+        usage = "support(x)" if x else "support(), as there is no x"
+        return require_support(attempt("support", usage, self.support, *x))
+
+    def terms(self, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
+        """What `loglik` returns: one term for each entry of an independent `y`."""
+        return call(self.loglik, params, y, *x)
+
+    def value(self, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
+        """The log-likelihood of one row."""
+        terms = self.terms(params, y, *x)
+        if terms.size == 1 or not ((s := self.support_at(params, *x)) and s.entrywise):
+            return one_value(terms)
+        if terms.shape != getattr(y, "shape", None):
+            raise ModelError(
+                f"The log-likelihood returned shape {terms.shape}, but a row of y has shape "
+                f"{jax.tree.map(jnp.shape, y)}. With support.independent, return one term for each "
+                "entry. Observations go on the leading axis, so a single image is image[None]."
+            )
+        return terms.sum()
+
+    def draw(self, key: jax.Array, params: PyTree, *x: PyTree) -> PyTree:
+        if not callable(self.sample):
+            raise ModelError(
+                "An expectation needs to know where y lives. Pass "
+                "fj.Model(loglik, support=fj.support.real) or another support, fj.gaussian(mean, "
+                "sigma), or for a vector y or an fj.joint, a function sample(key, params, x)."
+            )
+        usage = signature("sample", "key, params", x)
+        return attempt("sampler", usage, self.sample, key, params, *x)
 
 
 class Joint(Model):

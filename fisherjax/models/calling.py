@@ -14,27 +14,41 @@ from fisherjax.errors import FisherError, ModelError
 _INTEGERS = "An integer in params becomes a float parameter: close over one that is a setting."
 
 
-def call(fn: Callable[..., Any], params: PyTree, arguments: tuple[PyTree, ...]) -> jax.Array:
-    """`fn(params, *arguments)`, with advice attached to whatever goes wrong in it."""
+def attempt(role: str, usage: str, fn: Callable[..., Any], *arguments: PyTree) -> Any:
+    """`fn(*arguments)`, with advice attached to whatever goes wrong in it."""
     try:
-        value = fn(params, *arguments)
+        return fn(*arguments)
     except FisherError:
         raise
     except Exception as error:
         said = str(error).partition("\n")[0].rstrip(".")
         raise ModelError(
-            f"The log-likelihood raised {type(error).__name__}: {said}. {_advice(error, arguments)}"
+            f"The {role} raised {type(error).__name__}: {said}. {_advice(error, usage)}"
         ) from error
-    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float):
+
+
+def signature(name: str, leading: str, x: tuple[PyTree, ...]) -> str:
+    return f"{name}({leading}, x)" if x else f"{name}({leading}), as there is no x"
+
+
+def numbers(role: str, value: object) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.number | int | float | complex):
         raise ModelError(
-            f"The log-likelihood returned a {type(value).__name__}. Return a real number."
+            f"The {role} returned a {type(value).__name__}. Return a number or a jax.numpy array."
         )
-    if jnp.iscomplexobj(value):
-        raise ModelError("The log-likelihood returned a complex number. Return a real one.")
     return jnp.asarray(value)
 
 
-def _advice(error: Exception, arguments: tuple[PyTree, ...]) -> str:
+def call(fn: Callable[..., Any], params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
+    """The value of a log-likelihood."""
+    usage = signature("loglik", "params, y", x)
+    value = numbers("log-likelihood", attempt("log-likelihood", usage, fn, params, y, *x))
+    if jnp.iscomplexobj(value):
+        raise ModelError("The log-likelihood returned a complex number. Return a real one.")
+    return value
+
+
+def _advice(error: Exception, usage: str) -> str:
     if isinstance(error, jax.errors.TracerArrayConversionError):
         return (
             "Use jax.numpy and jax.scipy in place of NumPy and SciPy, and wrap a NumPy table in "
@@ -52,9 +66,8 @@ def _advice(error: Exception, arguments: tuple[PyTree, ...]) -> str:
         )
     if "OrderedDict" in str(error):
         return "A data frame arrives as a dict of columns: `x @ beta` needs frame.to_numpy()."
-    signature = "(params, y, x)" if len(arguments) == 2 else "(params, y), as there is no x"
     return (
-        f"It is called as loglik{signature}, on one row at a time unless it is an fj.joint. "
+        f"It is called as {usage}, on one row at a time unless it is an fj.joint. "
         + _INTEGERS * ("integer" in str(error))
     ).rstrip()
 

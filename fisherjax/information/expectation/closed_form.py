@@ -1,0 +1,99 @@
+"""The expected information of a Gaussian: Jᵀ C⁻¹ J + ½ tr(C⁻¹ dC C⁻¹ dC)."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.engine.assemble import Curvature, panels
+from fisherjax.engine.curvature import Local, from_factors
+from fisherjax.engine.information import Prepared
+from fisherjax.engine.jacobians import Linear
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.passes import Arguments, Flags
+from fisherjax.engine.seam import Seam, body_of, generic_sum
+from fisherjax.information.checks import checked_matrix
+from fisherjax.information.expectation.job import Expectation, unstopped
+from fisherjax.information.problem import Given
+from fisherjax.models.gaussian import Gaussian, as_real
+from fisherjax.models.noise import Correlated, Noise, Uncorrelated
+
+
+def closed_form(model: Gaussian, given: Given) -> jax.Array:
+    def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
+        mean, noise = model.parts(params, *x)
+        return jnp.zeros(()), as_real(mean), *jax.tree.leaves(noise)
+
+    kind = Correlated if model.parts.correlated else Uncorrelated
+    problem = unstopped(given.trace(parts, model.sources))
+    problem.require_room()
+    seam = _seam(problem.likelihood, kind)
+    problem = replace(problem, likelihood=seam.body)
+    job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
+    return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
+
+
+@lru_cache(maxsize=128)
+def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
+    def summary(mean: jax.Array, values: jax.Array) -> jax.Array:
+        noise = kind(values)
+        return generic_sum(noise.whiten(mean)) + noise.log_normaliser(mean.size)
+
+    varying = whole.extras[: 1 + (whole.extras[1] in whole.active)]
+    return Seam(body_of(whole, whole.extras, summary), varying, whole.extras[len(varying) :])
+
+
+@dataclass(frozen=True)
+class ClosedForm(Expectation):
+    """The seam holds the mean and the noise. Both terms are sums of squares of their Jacobians."""
+
+    kind: type[Noise]
+
+    @property
+    def extra(self) -> int:
+        mean = self.seam.varying[0]
+        return 0 if mean in self.likelihood.per_row else 2 * mean.size * self.cut.size
+
+    def prepare(self, arguments: Arguments) -> Prepared:
+        prepared = super().prepare(arguments)
+        mean, noise = self.common(prepared.shared)
+        trace = None
+        if noise is not None and len(self.seam.varying) > 1:
+            root = self.factor(self._trace_root(noise)[0]).direct
+            trace, noise = panels(root, root), Linear(noise.value)
+        return prepared._replace(common=([mean, noise], trace))
+
+    def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        common, trace = prepared.common
+        (mean, noise), n = self.linear(common, local), len(local.weights)
+
+        def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
+            whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
+            return whitened.reshape(-1, jacobian.shape[-1])
+
+        roots = [_over_rows(whiten, n, noise.value, mean.jacobian)]
+        if len(self.seam.varying) > 1 and trace is None:
+            roots.append(self._trace_root(noise))
+        root = self.factor(jnp.concatenate(roots, axis=1))
+        curvature = from_factors(root, root, local.weights)
+        if trace is None:
+            return curvature, flags
+        count = local.weights.sum()
+        direct = [own + count * each for own, each in zip(curvature.direct, trace, strict=True)]
+        return curvature._replace(direct=direct), flags
+
+    def _trace_root(self, noise: Linear) -> jax.Array:
+        def root(values: jax.Array, jacobian: jax.Array) -> jax.Array:
+            each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
+            return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
+
+        return jax.vmap(root)(*noise)
+
+
+def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:
+    """An argument with one row serves all `n`, so a shared factor is solved with all at once."""
+    axes = [0 if len(value) > 1 else None for value in arguments]
+    return jax.vmap(f, axes, axis_size=n)(*(v if len(v) > 1 else v[0] for v in arguments))

@@ -1,0 +1,156 @@
+"""Expected information by integrating or summing the head over its support."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import is_traced, nan_unless
+from fisherjax.engine.assemble import Curvature, products
+from fisherjax.engine.cancellation import without
+from fisherjax.engine.curvature import Local, from_factors
+from fisherjax.engine.differences import Line, natural_scale
+from fisherjax.engine.information import Prepared
+from fisherjax.engine.passes import Arguments, Flags, Rows
+from fisherjax.engine.program import total_size
+from fisherjax.information.checks import (
+    constant,
+    disagrees,
+    find_cancelled,
+    per_observation,
+    sample,
+)
+from fisherjax.information.expectation.diagnosis import not_regular
+from fisherjax.information.expectation.integrand import Integrand, body_problem
+from fisherjax.information.expectation.job import Expectation, in_theta
+from fisherjax.information.expectation.regularity import (
+    Cause,
+    density_faults,
+    project,
+    score_faults,
+)
+from fisherjax.information.problem import Problem
+from fisherjax.information.refusals import not_finite
+from fisherjax.integration.moments import Moments
+
+
+def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Array:
+    """With `look_nearby`, the score must have mean zero 0.1 standard errors away as well."""
+    problem, seam = body_problem(whole, integrand.seam), integrand.seam
+    problem.require_room()
+    job = Integral(seam.body, 1, is_traced(problem.rows.weights), False, seam, integrand)
+    matrix, flags = problem.fold(job, problem.arguments())
+    direct = not is_traced((matrix, flags))
+    whole, problem = constant(whole), constant(problem)
+    information = per_observation(problem, matrix)
+    if direct and flags.failed:
+        raise not_finite(problem, 1, ~np.isfinite(np.asarray(information)))
+    if direct and flags.refused:
+        raise not_regular(problem, integrand)
+
+    def with_responses() -> Rows:
+        data, weights = sample(problem, 16)
+        y = _typical(integrand, problem.theta, problem.consts, data, len(weights))
+        weights = weights.reshape(-1, *[1] * len(integrand.entries)) + np.zeros(y.shape, y.dtype)
+        return Rows([*(y.astype(var.dtype) for var in whole.likelihood.responses), *data], weights)
+
+    absent = find_cancelled(whole, 1, information, with_responses)
+    if absent is not None:
+        matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
+    wrong = flags.refused | disagrees(problem, 1, lambda: information, flags, direct)
+    if integrand.head.has_own_rules:
+        rows = with_responses()
+        few = replace(whole, rows=rows, n=len(rows.weights), joint=True)
+        wrong |= disagrees(few, 1, lambda: information, Flags(doubtful=np.True_), direct)
+    if look_nearby:
+        wrong |= _is_biased_nearby(problem, job, information, direct)
+    return matrix if direct else nan_unless(~wrong, matrix)
+
+
+@partial(jax.jit, static_argnums=(0, 4))
+def _typical(integrand: Integrand, theta: Any, consts: Any, data: Any, n: int) -> jax.Array:
+    values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
+    return integrand.typical(values, n)
+
+
+def _is_biased_nearby(problem: Problem, job: "Integral", information: jax.Array, direct: bool) -> Any:
+    """A binomial without its coefficient has a mean score of zero at ½, and only there."""
+    theta = problem.theta
+    step = Line(theta, problem.consts, natural_scale(theta, information)).direction
+    step *= 0.1 * math.sqrt(theta.size)
+
+    def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        tries, step, _ = state
+        flags = problem.fold(job, problem.arguments()._replace(theta=theta + step))[1]
+        return tries + 1, step / -4, jax.tree.map(jnp.asarray, flags)
+
+    def left_the_domain(state: tuple[Any, Any, Flags]) -> Any:
+        return (state[2].failed | state[2].irregular) & (state[0] < 12)
+
+    state = 0, step, jax.tree.map(jnp.asarray, Flags(failed=np.True_))
+    if not direct:
+        return jax.lax.while_loop(left_the_domain, attempt, state)[2].refused
+    while left_the_domain(state):
+        state = attempt(state)
+    if state[2].refused:
+        raise not_regular(replace(problem, theta=theta - 4 * state[1]), job.integrand, nearby=True)
+    return False
+
+
+@dataclass(frozen=True)
+class Integral(Expectation):
+    integrand: Integrand
+
+    @property
+    def extra(self) -> int:
+        integrand, columns = self.integrand, total_size((*self.cut.etas, *self.cut.direct))
+        own = 0 if integrand.is_shared else integrand.numbers
+        return math.prod(integrand.entries) * (own + 3 * integrand.head.size * columns)
+
+    @property
+    def _is_costly(self) -> bool:
+        return True
+
+    def prepare(self, arguments: Arguments) -> Prepared:
+        prepared = super().prepare(arguments)
+        common, moments = self.common(prepared.shared), None
+        if self.integrand.is_shared:
+            moments = self.integrand.moments([v and v.value for v in common], jnp.asarray(True))
+        return prepared._replace(common=(common, moments))
+
+    def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        (common, moments), integrand, n = prepared.common, self.integrand, len(local.weights)
+        linear = self.linear(common, local)
+        if moments is None:  # after one refusal, the other rows need not be integrated
+            moments = integrand.moments([value for value, _ in linear], ~flags.irregular)
+        moments = integrand.for_rows(moments, n)
+        J = integrand.jacobian(linear, n, total_size((*self.cut.etas, *self.cut.direct)))
+        causes = self._causes(*jax.lax.stop_gradient((moments, J, local))).reshape(n, -1).max(1)
+        found = jnp.where(local.weights > 0, causes, Cause.NONE).max()
+        flags = flags._replace(
+            irregular=flags.irregular | (found > Cause.BIASED),
+            biased=flags.biased | (found == Cause.BIASED),
+        )
+        FJ = products(moments.second.transpose(2, 0, 1), J) if J.size else J
+        left, right = (self.factor(v.reshape(n, v.size // (n * J.shape[2]), J.shape[2])) for v in (J, FJ))
+        weights = jnp.where(causes == Cause.NONE, local.weights, 0)
+        return from_factors(left, right, weights), flags
+
+    def _causes(self, moments: Moments, J: jax.Array, local: Local) -> jax.Array:
+        integrand, (shared, data, _, weights) = self.integrand, local
+        faults = density_faults(moments, integrand.normalized)
+        if not self.cut.etas and not self.cut.chained:
+            return jnp.maximum(faults, score_faults(project(moments, J)))
+        plain = score_faults(project(moments))
+        if integrand.head.size < 2:
+            return jnp.maximum(faults, plain)
+
+        def along_theta() -> jax.Array:
+            linear = in_theta(self.seam, shared.theta, shared.consts, data, len(weights))
+            return score_faults(project(moments, integrand.jacobian(linear, len(weights), shared.theta.size)))
+
+        return jnp.maximum(faults, jax.lax.cond(plain.any(), along_theta, lambda: plain))

@@ -1,0 +1,85 @@
+"""What the exact expectations share: the seam's values and Jacobians, chunk by chunk."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.engine.curvature import Factor, Local
+from fisherjax.engine.cut import Shared
+from fisherjax.engine.information import Information
+from fisherjax.engine.jacobians import Linear, linearize
+from fisherjax.engine.program import Var, total_size
+from fisherjax.engine.seam import Seam
+from fisherjax.engine.sizes import ChunkShape, chunk_shape
+from fisherjax.engine.stops import without_stops
+from fisherjax.information.problem import Problem
+
+
+def unstopped(problem: Problem) -> Problem:
+    likelihood = without_stops(problem.likelihood)
+    return replace(problem, likelihood=likelihood, consts=[*problem.consts, problem.theta])
+
+
+@dataclass(frozen=True)
+class Expectation(Information):
+    """Gives Σ w Jᵀ F J, for the information F in the values on the seam and their Jacobian J."""
+
+    seam: Seam
+
+    @property
+    def extra(self) -> int:
+        """Numbers that the expectation itself holds for each row."""
+        return 0
+
+    def _shape(self, alone: bool) -> ChunkShape:
+        columns = total_size((*self.cut.etas, *self.cut.direct))
+        size = total_size(var for var in self.seam.varying if var in self.likelihood.per_row)
+        jacobian = self.cut.width * (min(size, columns) - 1) + 2 * size * columns
+        return chunk_shape(self.cut, self.modes, 1, alone, extra=max(jacobian, 0) + self.extra)
+
+    def common(self, shared: Shared) -> list[Linear | None]:
+        """Those of the seam's values that serve every row, with a leading axis of 1."""
+        etas = [jnp.zeros(var.shape, var.dtype) for var in self.cut.etas]
+        row = [jnp.zeros(var.shape, var.dtype) for var in self.likelihood.data]
+        return jax.tree.map(lambda v: v[None], self._linear(shared, etas, row, per_row=False))
+
+    def linear(self, common: list[Linear | None], local: Local) -> list[Linear]:
+        """All of the seam's values, with a leading axis of rows, or of 1."""
+        own = jax.vmap(
+            lambda etas, row: self._linear(local.shared, etas, row, per_row=True),
+            axis_size=len(local.weights),
+        )(local.etas, local.data)
+        return [a if b is None else b for a, b in zip(own, common, strict=True)]
+
+    def factor(self, jacobian: jax.Array) -> Factor:
+        m = total_size(self.cut.etas)
+        return Factor(jacobian[..., :m], jacobian[..., m:])
+
+    def _linear(
+        self, shared: Shared, etas: list[Any], row: list[Any], per_row: bool
+    ) -> list[Linear | None]:
+        cut, seam = self.cut, self.seam
+
+        def is_wanted(var: Var) -> bool:
+            return (var in self.likelihood.per_row) == per_row
+
+        wrt = dict(zip((*cut.etas, *cut.direct), (*etas, *cut.direct_values(shared)), strict=True))
+        rest = dict(zip(cut.rest, (*shared.rest, *row), strict=True))
+        rest = {var: value for var, value in rest.items() if var not in wrt}
+        wanted = [[*filter(is_wanted, variables)] for variables in (seam.varying, seam.fixed)]
+        found = iter(linearize(self.likelihood, wrt, rest, *wanted))
+        return [next(found) if is_wanted(var) else None for var in (*seam.varying, *seam.fixed)]
+
+
+def in_theta(seam: Seam, theta: Any, consts: list[Any], data: list[Any], n: int) -> list[Linear]:
+    """The seam's values for `n` rows, with dense Jacobians in theta. Shared ones have one row."""
+    body = seam.body
+
+    def linear(row: list[Any]) -> list[Linear]:
+        rest = dict(zip((*body.data, *body.consts), (*row, *consts), strict=True))
+        return linearize(body, {body.theta: theta}, rest, seam.varying, seam.fixed)
+
+    found = zip((*seam.varying, *seam.fixed), jax.vmap(linear, axis_size=n)(data), strict=True)
+    return [v if var in body.per_row else jax.tree.map(lambda a: a[:1], v) for var, v in found]

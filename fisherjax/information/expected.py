@@ -1,0 +1,66 @@
+"""The information that data will hold, on average, before they are seen."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from fisherjax.arrays import PyTree
+from fisherjax.errors import ModelError
+from fisherjax.information.expectation.closed_form import closed_form
+from fisherjax.information.expectation.integral import integral
+from fisherjax.information.expectation.integrand import bind_support
+from fisherjax.information.expectation.simulation import simulate
+from fisherjax.information.problem import gather
+from fisherjax.matrix.fisher import Fisher, evaluated_at
+from fisherjax.models.gaussian import Gaussian
+from fisherjax.models.model import ModelLike, as_model
+
+
+def expected(
+    model: ModelLike,
+    params: PyTree,
+    x: PyTree = None,
+    *,
+    weights: Any = None,
+    key: jax.Array | None = None,
+    draws: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> Fisher:
+    """The expected information: the variance of the score under the model, summed over rows.
+
+    It is exact for an `fj.gaussian` or a model with a support. With only a sampler it is simulated,
+    and the result has an `mc_error`.
+
+    Args:
+        model: An `fj.Model` with a support or a sampler, or a model from `fj.gaussian`,
+            `fj.from_distribution` or `fj.joint`.
+        params: A pytree of real arrays and numbers, taken as the truth.
+        x: The covariates or the design. Without them, there is one observation.
+        weights: How many times each row counts.
+        key: A JAX random key, needed only to simulate.
+        draws: How many responses to simulate for each row. By default there are 100,000 in all and
+            at least 16 for each row, or 2,000 data sets for a joint model.
+        dtype: `jnp.float32` opts in to single precision.
+
+    Raises:
+        RegularityError: If the model is not a density, or its information is not finite.
+        FisherError: As for `observed`. Under a transformation, a fault in the values gives NaN.
+    """
+    model = as_model(model)
+    given = gather(model, params, None, x, weights, dtype)
+    if given.joint and weights is not None:
+        raise ModelError(
+            "The expected information of a joint model is that of its whole data set, and takes "
+            "no weights. For n such data sets, use n * F."
+        )
+    error = None
+    if isinstance(model, Gaussian):
+        matrix = closed_form(model, given)
+    elif bound := bind_support(model, given):
+        matrix = integral(*bound, look_nearby=not model.normalized)
+    else:
+        totals = simulate(model, given, key, draws)
+        matrix, error = totals.matrix, jnp.sqrt(jax.lax.stop_gradient(totals.variance))
+    return evaluated_at(matrix, given.theta, given.layout, error)

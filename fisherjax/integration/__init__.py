@@ -1,0 +1,1 @@
+"""Where a response lives, and expectations over it."""

@@ -1,0 +1,1 @@
+"""Whether a Fisher matrix can be trusted."""
