@@ -13,6 +13,7 @@ from fisherjax.engine.assemble import Blocks, Curvature, accumulate, assemble, p
 from fisherjax.engine.curvature import Local, minus_hessians, outer_products
 from fisherjax.engine.cut import Design, Shared
 from fisherjax.engine.fold import Chunk
+from fisherjax.engine.fusion import computed_once
 from fisherjax.engine.passes import Arguments, Flags, Pass
 from fisherjax.engine.program import total_size
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
@@ -135,11 +136,7 @@ class Information(Pass):
 
 
 def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:
-    """The same values, behind a branch that XLA cannot fuse across.
-
-    It would otherwise compute each row's W again for every column of X that it multiplies.
-    """
+    """XLA would otherwise compute each row's W again for every column of X that it multiplies."""
     rows_last = [W.transpose(1, 2, 0) for W in (curvature.within, curvature.across)]
-    rows_last = jax.lax.cond(chunk.start >= 0, list, lambda Ws: [-W for W in Ws], rows_last)
-    within, across = (W.transpose(2, 0, 1) for W in rows_last)
+    within, across = (W.transpose(2, 0, 1) for W in computed_once(rows_last, chunk.start))
     return Curvature(within, across, curvature.direct)

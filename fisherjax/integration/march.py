@@ -4,6 +4,7 @@ Like the solver of a differential equation, it keeps only a position, a step and
 So thousands of densities advance together, each at its own pace, in constant memory.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from fisherjax.engine.fusion import computed_once
 from fisherjax.integration.density import Density
 from fisherjax.integration.segments import DIRECTIONS, Segment
 from fisherjax.integration.sums import (
@@ -19,6 +21,7 @@ from fisherjax.integration.sums import (
     diagonal,
     gram,
     negligible,
+    over_nodes,
     relative,
     tolerance,
 )
@@ -36,7 +39,7 @@ class Effort(NamedTuple):
 
 class Peak(NamedTuple):
     u: jax.Array
-    widths: jax.Array  # in u, on each side
+    width: jax.Array  # about four standard deviations of u
     top: jax.Array
     y: jax.Array
 
@@ -58,12 +61,12 @@ def find_peak(density: Density, segment: Segment, live: jax.Array) -> Peak:
         t, u, y, height = (jnp.take_along_axis(v, around, axis=0) for v in (t, u, y, height))
         drop = height[2] - height[:2]
         settled = (drop.max(axis=0) < 4) | segment.is_resolved(jnp.abs(y[1] - y[0]), y[2])
-        widths = (u[1] - u[0]) * 2 / jnp.sqrt(jnp.clip(jnp.nan_to_num(drop), 0.25, 4))
+        width = 2 * (u[1] - u[0]) / jnp.sqrt(jnp.clip(jnp.nan_to_num(drop.sum(axis=0)), 0.01, 8))
         # With no finite height, a march sets out from the middle and may yet find some.
         lost = ~jnp.isfinite(height[2])
         peak = Peak(
             jnp.where(lost, jnp.clip(0, *segment.limits), u[2]),
-            jnp.where(lost, 1, widths),
+            jnp.where(lost, 1, width),
             height[2] + jnp.log(jnp.minimum(u[1] - u[0], 1)),
             y[2],
         )
@@ -71,7 +74,7 @@ def find_peak(density: Density, segment: Segment, live: jax.Array) -> Peak:
         return i + 1, going & ~settled & ~lost, t[:2], *found
 
     zero = jnp.zeros(density.count, density.dtype)
-    nothing = Peak(zero, jnp.stack([zero, zero]) + 1, zero - jnp.inf, zero)
+    nothing = Peak(zero, zero + 1, zero - jnp.inf, zero)
     state = jnp.asarray(0), live, jnp.arcsinh(segment.limits), *nothing
     return Peak(*jax.lax.while_loop(lambda s: s[1].any() & (s[0] < 22), zoom, state)[3:])
 
@@ -88,41 +91,45 @@ class _Walk(NamedTuple):
 def march(density: Density, segment: Segment, effort: Effort, sums: Sums) -> Sums:
     """`sums`, plus the integral over `segment`."""
     peak = find_peak(density, segment, effort.live)
-    origin, length, first = stop_gradient(segment).set_out(peak.u, peak.widths)
+    origin, length, first = stop_gradient(segment).set_out(peak.u, jnp.stack([peak.width] * 2))
     floor, searching = negligible(density)[:, None], effort.fineness > 0
     # Between the centres of two components there may be a peak at each end.
     to_the_ends = searching | (segment.bounded & (density.head.centre_count > 1))
 
     def advance(walk: _Walk) -> _Walk:
         position, left = origin + DIRECTIONS * walk.gone, length - walk.gone
+        once = partial(computed_once, counter=walk.steps)
         least = segment.least_step(position)
         cautious = searching & (walk.steps < 32 * effort.fineness)
         most = jnp.where(cautious, segment.searching_step(walk.gone, effort.fineness), jnp.inf)
         step = segment.fit(jnp.maximum(jnp.minimum(walk.step, most), least), left)
         nodes, rule = segment.panel(density, effort.level, position, step)
+        nodes = once(nodes)
         part = step * gram(rule[0] * nodes.w, nodes.f)
         ended = step >= left
         tail, doubt = segment.tail(nodes, step, walk.gone + step, ended)
 
         error, doubt = stop_gradient((step * _unresolved(nodes, rule), doubt))
+        part, error, tail, doubt, hides = once((part, error, tail, doubt, _hides_a_peak(nodes)))
         squares = stop_gradient(diagonal(walk.sums.moments)[:, None] + diagonal(part))
         squares += jnp.where(walk.steps > _PATIENCE, floor, 0)
         allowed = tolerance(density.dtype) * 2.0 ** (jnp.maximum(walk.steps - _STEPS, 0) / 4)
         size = relative(error, squares)
-        good = (size <= allowed) & ~(_hides_a_peak(nodes) & (walk.steps < _STEPS))
+        good = (size <= allowed) & ~(hides & (walk.steps < _STEPS))
         taken = walk.going & (good | (step <= 1.5 * least))
         # Close to an end, going on would add more rounding error than it removes.
         enough = allowed * jnp.where(segment.is_noisy(left - step), 4, 1 / 16)
         faded = (relative(doubt, squares) <= enough) & ~to_the_ends
         last = taken & (ended | faded | ~jnp.isfinite(squares[0]))
 
+        taken, last, size = once((taken, last, size))
         added = jnp.where(taken, error, 0) + jnp.where(last, doubt, 0)
         grew = relative(added, squares + floor) > 10 * tolerance(density.dtype)
         y = stop_gradient(nodes.y[-1])
         # A jump is passed in a step so short that its error, though small, is large for the step.
         sharpness = jnp.where(taken, jnp.minimum(first / step, 1e300), 0)
         jump = error[0, 0] / squares[0] * sharpness > 1e-3 * (tolerance(density.dtype) / 2e-9) ** 0.5
-        may_move = density.head.hides_moving_jumps | nodes.undefined.any(axis=0)
+        may_move = density.head.hides_moving_jumps | over_nodes(nodes.undefined, 0, jnp.logical_or)
         old = walk.sums.noting(nodes.y, nodes.undefined & taken)
         sums = old._replace(
             moments=old.moments + (jnp.where(taken, part, 0) + jnp.where(last, tail, 0)).sum(-2),
@@ -131,7 +138,7 @@ def march(density: Density, segment: Segment, effort: Effort, sums: Sums) -> Sum
             rough=old.rough | (size * sharpness > 1e3 * tolerance(density.dtype)).any(axis=0),
             jumps=old.jumps | (jump & may_move).any(axis=0),
         )
-        factor = jnp.where(taken, jnp.where(walk.stumbled, 1, 4), 1 / 4).astype(step.dtype)
+        factor = (jnp.where(taken, 4, 1 / 2) / jnp.where(walk.stumbled, 2, 1)).astype(step.dtype)
         gone = walk.gone + jnp.where(taken, step, 0)
         return _Walk(walk.steps + 1, walk.going & ~last, gone, step * factor, ~taken, sums)
 
@@ -145,7 +152,7 @@ def march(density: Density, segment: Segment, effort: Effort, sums: Sums) -> Sum
 def _unresolved(nodes: Nodes, rule: jax.Array) -> jax.Array:
     """The error of each watched entry, for a panel of unit length."""
     terms = jnp.stack([nodes.w * nodes.f, nodes.w * nodes.f**2])
-    return sum(jnp.abs((null * terms).sum(axis=2)) for null in rule[1:])  # type: ignore[return-value]
+    return sum(jnp.abs(over_nodes(null * terms, 2)) for null in rule[1:])  # type: ignore[return-value]
 
 
 def _hides_a_peak(nodes: Nodes) -> jax.Array:
@@ -157,4 +164,4 @@ def _hides_a_peak(nodes: Nodes) -> jax.Array:
     before, after = jnp.concatenate([log[:1], log[:-1]]), jnp.concatenate([log[1:], log[-1:]])
     drop = log - jnp.minimum(before, after)
     stands = (log >= before) & (log >= after) & (drop > 8) & (drop < jnp.inf)
-    return (stands & (log + drop > -100)).any(axis=0)
+    return over_nodes(stands & (log + drop > -100), 0, jnp.logical_or)

@@ -1,5 +1,7 @@
 """Running sums of the features f = (1, *score) over nodes, and their errors."""
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -47,8 +49,8 @@ class Sums(NamedTuple):
 
     def noting(self, y: jax.Array, undefined: jax.Array) -> "Sums":
         """With a record of the least `y` that is `undefined`."""
-        axes = tuple(range(undefined.ndim - 1))
-        least = jnp.where(undefined, jax.lax.stop_gradient(y), jnp.inf).min(axes)
+        least = over_nodes(jnp.where(undefined, jax.lax.stop_gradient(y), jnp.inf), 0, jnp.minimum)
+        least = least.reshape(-1, least.shape[-1]).min(axis=0)
         first = jnp.isnan(self.undefined) & (least < jnp.inf)
         return self._replace(undefined=jnp.where(first, least, self.undefined))
 
@@ -60,11 +62,19 @@ def weigh(y: jax.Array, log: jax.Array, f: jax.Array, jacobian: jax.Array | floa
     return Nodes(y, log, jnp.where(usable, w, 0), jnp.where(usable, f, 0), ~usable & (w != 0))
 
 
+def over_nodes(v: jax.Array, axis: int, combine: Callable[..., jax.Array] = jnp.add) -> jax.Array:
+    """A reduction by halves. On a CPU, XLA vectorises this, and not a sum over a leading axis."""
+    while (n := v.shape[axis]) > 1:
+        a, b, odd = (jax.lax.slice_in_dim(v, i, j, axis=axis) for i, j in pairwise([0, n // 2, n // 2 * 2, n]))
+        v = jnp.concatenate([combine(a, b), odd], axis) if n % 2 else combine(a, b)
+    return v.squeeze(axis)
+
+
 def gram(w: jax.Array, f: jax.Array) -> jax.Array:
     """Σ w f fᵀ over the nodes."""
     if len(f) > 12:
         return jnp.einsum("in...,jn...->ij...", w * f, f)
-    return ((w * f)[:, None] * f).sum(axis=2)
+    return over_nodes((w * f)[:, None] * f, 2)
 
 
 def diagonal(moments: jax.Array) -> jax.Array:
