@@ -36,7 +36,10 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
 
 
 def test_imports_point_down():
-    layers = "errors precision arrays parameters data engine models matrix information"
+    layers = (
+        "errors precision arrays parameters data engine integration support models matrix "
+        "information inference validity"
+    )
     rank = {name: i for i, name in enumerate(layers.split())}
     package = ROOT / "fisherjax"
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:

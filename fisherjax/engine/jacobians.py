@@ -53,7 +53,11 @@ def linearize(
             reverse = modes.reverse and (is_short or not modes.forward)
             derivative = jax.jacrev if reverse else jax.jacfwd
             blocks, values = derivative(compute, has_aux=True)(list(wrt.values()))
-        found |= {var: Linear(v) for var, v in zip(passengers, values[len(group) :], strict=True) if var not in varying}
+        found |= {
+            var: Linear(v)
+            for var, v in zip(passengers, values[len(group) :], strict=True)
+            if var not in varying
+        }
         for var, value, block in zip(group, values, blocks, strict=False):
             pieces = [piece.reshape(*var.shape, -1) for piece in block]
             found[var] = Linear(value, columns(pieces or [jnp.zeros((*var.shape, 0), var.dtype)]))

@@ -51,7 +51,9 @@ def _summary(count: int, *values: jax.Array) -> jax.Array:
     return sum(terms, jnp.zeros(()))
 
 
-def body_of(whole: Likelihood, inputs: Sequence[Var], summary: Callable[..., jax.Array]) -> Likelihood:
+def body_of(
+    whole: Likelihood, inputs: Sequence[Var], summary: Callable[..., jax.Array]
+) -> Likelihood:
     """What leads to `inputs`, with the value `summary(*inputs)`, or NaN for a wrong index."""
     program, value = whole.program, Var((), whole.theta.dtype)
     checks = (op.outputs[0] for op in program.ops if op.name == "outside")
@@ -83,7 +85,9 @@ def split_at_y(whole: Likelihood, centred: bool, entrywise: bool) -> tuple[Seam,
     reached = part.downstream(part.inputs)
     ops = tuple(op for op in part.ops if op.outputs[0] in reached)
     used = [*(var for op in ops for var in op.inputs), whole.value]
-    fixed = tuple(dict.fromkeys(v for v in used if v not in reached and (v.constant is None or v.shape)))
+    fixed = tuple(
+        dict.fromkeys(v for v in used if v not in reached and (v.constant is None or v.shape))
+    )
     program = Program((*varying, *fixed, *whole.responses), ops, part.outputs)
     if entrywise:
         program = for_one_entry(program)
@@ -156,7 +160,9 @@ def _narrowest(whole: Likelihood, kept: set[Var], entrywise: bool) -> tuple[Var,
     for op in reversed(program.ops):
         if front.keys().isdisjoint(op.outputs) or not kept.isdisjoint(op.outputs):
             continue
-        if any(var.dtype.kind == "c" for var in op.outputs) or (is_cheap(op) and op not in suspects):
+        if any(var.dtype.kind == "c" for var in op.outputs) or (
+            is_cheap(op) and op not in suspects
+        ):
             front = {var: None for var in front if var not in op.outputs}
             front |= dict.fromkeys(var for var in op.inputs if var in active)
             best = min(tuple(front), best, key=width)

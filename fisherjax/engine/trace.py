@@ -73,4 +73,6 @@ def _analyse(program: Program, leaves: int, responses: int, repairs: bool) -> Li
     if repairs:
         program = repair(program, [theta], data, theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
-    return Likelihood(replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras)
+    return Likelihood(
+        replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras
+    )

@@ -106,7 +106,9 @@ class Given:
         used = [i - skip for i in likelihood.read if i >= skip]
         rows = Rows([leaves[i][None] if self.joint else leaves[i] for i in used], self.weights)
         labels = tuple(data.labels[data.numeric[i]] for i in used)
-        return Problem(likelihood, self.layout, self.theta, consts, rows, self.n, labels, self.joint)
+        return Problem(
+            likelihood, self.layout, self.theta, consts, rows, self.n, labels, self.joint
+        )
 
 
 def gather(

@@ -67,7 +67,9 @@ class Density:
 
         def at(node: jax.Array) -> PyTree:
             values = [*self.inputs, node]
-            mapped = jax.vmap(lambda *v: f(v[:-1], v[-1:]), [*map(axis, values)], -1, None, self.count)
+            mapped = jax.vmap(
+                lambda *v: f(v[:-1], v[-1:]), [*map(axis, values)], -1, None, self.count
+            )
             return mapped(*(v if len(v) > 1 else v[0] for v in values))
 
         results = jax.vmap(at, out_axes=-2)(y.reshape(-1, y.shape[-1]))

@@ -128,7 +128,9 @@ def march(density: Density, segment: Segment, effort: Effort, sums: Sums) -> Sum
         y = stop_gradient(nodes.y[-1])
         # A jump is passed in a step so short that its error, though small, is large for the step.
         sharpness = jnp.where(taken, jnp.minimum(first / step, 1e300), 0)
-        jump = error[0, 0] / squares[0] * sharpness > 1e-3 * (tolerance(density.dtype) / 2e-9) ** 0.5
+        jump = (
+            error[0, 0] / squares[0] * sharpness > 1e-3 * (tolerance(density.dtype) / 2e-9) ** 0.5
+        )
         may_move = density.head.hides_moving_jumps | over_nodes(nodes.undefined, 0, jnp.logical_or)
         old = walk.sums.noting(nodes.y, nodes.undefined & taken)
         sums = old._replace(

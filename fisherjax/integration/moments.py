@@ -151,7 +151,9 @@ def _add_first_terms(
         nodes = run.nodes(density, 0, run.lo + terms + offsets)
         moments, terms = moments + gram(nodes.w, nodes.f), terms + NODES
         rest = relative(*stop_gradient((run.remainder(nodes, terms), diagonal(moments))))
-        faded = (rest <= tolerance(density.dtype) / 16) & (moments[0, 0] >= 1 - 4 * tolerance(density.dtype))
+        faded = (rest <= tolerance(density.dtype) / 16) & (
+            moments[0, 0] >= 1 - 4 * tolerance(density.dtype)
+        )
         return terms, faded | (run.lo + terms > run.hi), moments
 
     def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:

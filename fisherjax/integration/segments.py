@@ -102,7 +102,9 @@ class Stretch(NamedTuple):
         power, slopes = (log[-1] - log[0]) / span, (f[:, -1:] - f[:, :1]) / span
         usable = (jnp.abs(power) < 2) & jnp.isfinite(slopes).all(axis=(0, 1))
         log = log - shift * jnp.where(usable, power, 0) - level
-        return weigh(y, log, f - shift * jnp.where(usable, slopes, 0), jacobian), jnp.asarray(rule[1:])
+        return weigh(y, log, f - shift * jnp.where(usable, slopes, 0), jacobian), jnp.asarray(
+            rule[1:]
+        )
 
     def tail(
         self, nodes: Nodes, step: jax.Array, gone: jax.Array, ended: jax.Array

@@ -65,7 +65,10 @@ def weigh(y: jax.Array, log: jax.Array, f: jax.Array, jacobian: jax.Array | floa
 def over_nodes(v: jax.Array, axis: int, combine: Callable[..., jax.Array] = jnp.add) -> jax.Array:
     """A reduction by halves. On a CPU, XLA vectorises this, and not a sum over a leading axis."""
     while (n := v.shape[axis]) > 1:
-        a, b, odd = (jax.lax.slice_in_dim(v, i, j, axis=axis) for i, j in pairwise([0, n // 2, n // 2 * 2, n]))
+        a, b, odd = (
+            jax.lax.slice_in_dim(v, i, j, axis=axis)
+            for i, j in pairwise([0, n // 2, n // 2 * 2, n])
+        )
         v = jnp.concatenate([combine(a, b), odd], axis) if n % 2 else combine(a, b)
     return v.squeeze(axis)
 

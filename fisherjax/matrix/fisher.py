@@ -237,13 +237,17 @@ class Fisher:
         return "\n".join([title, table(names, columns | {"stderr": stderr}), *notes])
 
 
-def evaluated_at(matrix: jax.Array, theta: Array, layout: Layout, mc_error: jax.Array | None = None) -> Fisher:
+def evaluated_at(
+    matrix: jax.Array, theta: Array, layout: Layout, mc_error: jax.Array | None = None
+) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
     at = Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names)
     return _new(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error)
 
 
-def _new(matrix: jax.Array, at: Fiducial, rounding: float, mc_error: jax.Array | None = None) -> Fisher:
+def _new(
+    matrix: jax.Array, at: Fiducial, rounding: float, mc_error: jax.Array | None = None
+) -> Fisher:
     """All leaves get the same batch axes, so that `vmap` and indexing see one batch."""
     xp = jnp if is_traced(at) else np
     values = jax.device_put(xp.broadcast_to(at.values, matrix.shape[:-1]))

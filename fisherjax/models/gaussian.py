@@ -93,7 +93,9 @@ def _sample(parts: Parts, key: jax.Array, params: PyTree, *x: PyTree) -> jax.Arr
     return mean + (n[..., 0] + 1j * n[..., 1] if jnp.iscomplexobj(mean) else n)
 
 
-def _evaluate(name: str, fn: Callable[..., Any], params: PyTree, x: tuple[PyTree, ...]) -> jax.Array:
+def _evaluate(
+    name: str, fn: Callable[..., Any], params: PyTree, x: tuple[PyTree, ...]
+) -> jax.Array:
     role = f"function for {name}"
     value = numbers(role, attempt(role, signature(name, "params", x), fn, params, *x))
     return value if jnp.issubdtype(value.dtype, jnp.inexact) else value.astype(float)

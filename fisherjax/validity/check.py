@@ -54,7 +54,11 @@ class Check:
     def __repr__(self) -> str:
         lines = ["The model is regular." if self.ok else f"The model is not regular. {self.reason}"]
         lines.append(self.method + ("" if self.mass is None else f" The mass is {self.mass:.7g}."))
-        columns = {"mean score": self.mean_score, "variance": self.variance, "curvature": self.curvature}
+        columns = {
+            "mean score": self.mean_score,
+            "variance": self.variance,
+            "curvature": self.curvature,
+        }
         measured = {name: v for name, v in columns.items() if v is not None}
         if self.variance is not None and self.mean_score is not None:
             faint = np.abs(self.mean_score) < 1e-7 * np.sqrt(np.abs(self.variance))
@@ -92,7 +96,9 @@ def check(
             return report
         report = replace(report, method="Simulated, which cannot show the mass.")
         totals = simulate(model, given, key, draws)
-        return replace(report, mean_score=np.asarray(totals.mean), variance=np.diagonal(totals.matrix))
+        return replace(
+            report, mean_score=np.asarray(totals.mean), variance=np.diagonal(totals.matrix)
+        )
     except (RegularityError, DerivativeError) as error:
         return replace(report, reason=str(error))
 
@@ -109,6 +115,8 @@ def _measured(report: Check, problem: Problem, integrand: Integrand) -> Check:
     scale = np.asarray(natural_scale(theta, found.variance / problem.n, most=1e9))
     for i, unit in enumerate(np.eye(min(theta.size, _DIFFERENCED), theta.size)):
         step = 1e-4 * scale[i]
-        up, down = (diagnose(replace(problem, theta=theta + t * unit), integrand) for t in (step, -step))
+        up, down = (
+            diagnose(replace(problem, theta=theta + t * unit), integrand) for t in (step, -step)
+        )
         curvature[i] = found.variance[i] - (up.mean[i] - down.mean[i]) / (2 * step)
     return replace(report, mean_score=found.mean, variance=found.variance, curvature=curvature)

@@ -157,4 +157,6 @@ def _wrong_mass(mass: float, place: str, undefined: str, normalized: bool) -> st
             "missed: split the support near it with fj.support.union."
         )
     constant = " If only a constant is dropped, pass normalized=False to fj.Model."
-    return f"{found.rstrip('.')}. {advice}{constant * (normalized and 0 < mass < np.inf)}{undefined}"
+    return (
+        f"{found.rstrip('.')}. {advice}{constant * (normalized and 0 < mass < np.inf)}{undefined}"
+    )

@@ -77,7 +77,9 @@ def _typical(integrand: Integrand, theta: Any, consts: Any, data: Any, n: int) -
     return integrand.typical(values, n)
 
 
-def _is_biased_nearby(problem: Problem, job: "Integral", information: jax.Array, direct: bool) -> Any:
+def _is_biased_nearby(
+    problem: Problem, job: "Integral", information: jax.Array, direct: bool
+) -> Any:
     """A binomial without its coefficient has a mean score of zero at ½, and only there."""
     theta = problem.theta
     step = Line(theta, problem.consts, natural_scale(theta, information)).direction
@@ -136,7 +138,9 @@ class Integral(Expectation):
             biased=flags.biased | (found == Cause.BIASED),
         )
         FJ = products(moments.second.transpose(2, 0, 1), J) if J.size else J
-        left, right = (self.factor(v.reshape(n, v.size // (n * J.shape[2]), J.shape[2])) for v in (J, FJ))
+        left, right = (
+            self.factor(v.reshape(n, v.size // (n * J.shape[2]), J.shape[2])) for v in (J, FJ)
+        )
         weights = jnp.where(causes == Cause.NONE, local.weights, 0)
         return from_factors(left, right, weights), flags
 
@@ -151,6 +155,8 @@ class Integral(Expectation):
 
         def along_theta() -> jax.Array:
             linear = in_theta(self.seam, shared.theta, shared.consts, data, len(weights))
-            return score_faults(project(moments, integrand.jacobian(linear, len(weights), shared.theta.size)))
+            return score_faults(
+                project(moments, integrand.jacobian(linear, len(weights), shared.theta.size))
+            )
 
         return jnp.maximum(faults, jax.lax.cond(plain.any(), along_theta, lambda: plain))

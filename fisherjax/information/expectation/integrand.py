@@ -123,7 +123,9 @@ class Integrand:
         if self.support.entrywise:
             lists = len(values) - len(self.support.atoms)
             values = [
-                value if value.shape[: value.ndim - (i >= lists)] == (1,) else self._spread(value, n, i >= lists)
+                value
+                if value.shape[: value.ndim - (i >= lists)] == (1,)
+                else self._spread(value, n, i >= lists)
                 for i, value in enumerate(values)
             ]
         return values, n * math.prod(self.entries)
@@ -221,7 +223,9 @@ def _require_shapes(support: Support, terms: tuple[int, ...], y: tuple[int, ...]
         )
     ends = jax.tree.leaves((support.intervals, support.ranges))
     for shape in [*map(jnp.shape, ends), *(values.shape[:-1] for values in support.atoms)]:
-        if len(shape) > len(y) or any(a not in (1, b) for a, b in zip(shape[::-1], y[::-1], strict=False)):
+        if len(shape) > len(y) or any(
+            a not in (1, b) for a, b in zip(shape[::-1], y[::-1], strict=False)
+        ):
             raise ModelError(
                 f"The support has bounds of shape {shape}, but y has shape {y}. For bounds that "
                 "differ by row, put them in x and pass a function x -> support."

@@ -107,7 +107,11 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
 
     def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> jax.Array:
         y = structures[-1].unflatten(ys)
-        value = contributions(model.terms(params, y, *x), None).sum() if given.joint else model.value(params, y, *x)
+        value = (
+            contributions(model.terms(params, y, *x), None).sum()
+            if given.joint
+            else model.value(params, y, *x)
+        )
         return value.astype(working)
 
     owners = (*model.sources, *filter(callable, [model.sample]))
@@ -117,7 +121,9 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
 
     def traced(masks: bool) -> Problem:
         types = [
-            jax.ShapeDtypeStruct(v.shape, bool if masks and v.dtype == bool else widened(v.dtype, working))
+            jax.ShapeDtypeStruct(
+                v.shape, bool if masks and v.dtype == bool else widened(v.dtype, working)
+            )
             for v in sampler.likelihood.extras
         ]
         return given.trace(loglik, model.sources, types)
@@ -136,7 +142,9 @@ def _key_data(key: Any) -> jax.Array:
     try:
         return jax.random.bits(key, (2,), np.uint32)
     except (TypeError, ValueError) as error:
-        raise ModelError(f"key must be one key such as jax.random.key(0), but got {key!r}.") from error
+        raise ModelError(
+            f"key must be one key such as jax.random.key(0), but got {key!r}."
+        ) from error
 
 
 def _count_draws(draws: int | None, given: Given) -> int:
@@ -195,7 +203,12 @@ class Simulation(Pass):
 
     @property
     def _numbers(self) -> int:
-        return self.head.width + self.head.size + total_size(self.sampler.extras) + self.whole.theta.size
+        return (
+            self.head.width
+            + self.head.size
+            + total_size(self.sampler.extras)
+            + self.whole.theta.size
+        )
 
     def chunk_rows(self, alone: bool) -> int:
         p = self.whole.theta.size
@@ -227,7 +240,9 @@ class Simulation(Pass):
         faulty = test(body.faulty)
         flags = flags.including(faulty & (weights > 0), test(body.doubtful) & (weights > 0))
         if filler is not None:
-            data = jax.vmap(lambda f, row: jax.tree.map(partial(jnp.where, f), filler, row))(faulty, data)
+            data = jax.vmap(lambda f, row: jax.tree.map(partial(jnp.where, f), filler, row))(
+                faulty, data
+            )
         linear = in_theta(self.seam, theta, consts, data, n)
         axes = [0 if len(value) > 1 else None for value, _ in linear]
         linear = [v if len(v.value) > 1 else jax.tree.map(lambda a: a[0], v) for v in linear]
@@ -262,7 +277,10 @@ class Simulation(Pass):
         def block(sums: PyTree, numbers: jax.Array) -> tuple[PyTree, None]:
             ys = jax.vmap(lambda i: draw(jax.random.fold_in(key, i)))(numbers)
             log, scores = jax.vmap(partial(head.scored, inputs), axis_size=size)(ys)
-            S = sum((s @ J for s, J in zip(scores, blocks, strict=True)), jnp.zeros((size, p), self.dtype))
+            S = sum(
+                (s @ J for s, J in zip(scores, blocks, strict=True)),
+                jnp.zeros((size, p), self.dtype),
+            )
             finite = jnp.isfinite(log) & jnp.isfinite(S).all(axis=1)
             S = jnp.where((finite & (numbers < self.draws))[:, None], S, 0)
             # The draws stay fixed, and this ratio gives the derivative of their distribution.
@@ -273,13 +291,17 @@ class Simulation(Pass):
 
         square, no = jnp.zeros((p, p), self.dtype), jnp.asarray(False)
         start = square, square, square[0], no, no
-        *sums, spoiled, moving = jax.lax.scan(block, start, jnp.arange(count * size).reshape(count, size))[0]
+        *sums, spoiled, moving = jax.lax.scan(
+            block, start, jnp.arange(count * size).reshape(count, size)
+        )[0]
         second, fourth, mean = (total / self.draws for total in sums)
         for i in head.bending:  # fixed draws do not see a kink move
             second += without_derivative(np.ones(1, bool), inputs[i][None])[0]
         return second, fourth, mean, spoiled, moving
 
-    def _loses_draws(self, theta: Any, inputs: Any, blocks: Any, S: jax.Array, ys: Any) -> jax.Array:
+    def _loses_draws(
+        self, theta: Any, inputs: Any, blocks: Any, S: jax.Array, ys: Any
+    ) -> jax.Array:
         """Whether some draws, but not all, are impossible 0.1 standard errors away."""
         head = self.head
         if not head.has_moving_switches:

@@ -1,0 +1,18 @@
+"""A limit on XLA's fusion, which on a CPU computes a cheap value again for each of its uses."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+
+
+def computed_once(values: Tree, counter: jax.Array | int) -> Tree:
+    """The same values, behind a branch on a `counter` that is never negative.
+
+    JAX 0.10 drops an `optimization_barrier` before it fuses.
+    """
+    return jax.lax.cond(
+        counter >= 0, lambda v: v, lambda v: jax.tree.map(jnp.zeros_like, v), values
+    )
