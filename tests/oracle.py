@@ -1,9 +1,12 @@
 """The obvious, slow answers."""
 
+from itertools import pairwise
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from scipy.integrate import quad_vec
 
 import fisherjax as fj
 from fisherjax.engine.cut import cut_of
@@ -60,3 +63,37 @@ def logit_information(beta, X, weights=1):
     """XᵀWX, as derived by hand."""
     p = 1 / (1 + np.exp(-X @ beta))
     return (X.T * (weights * p * (1 - p))) @ X
+
+
+def alike(got, want, tolerance=1e-8):
+    """Information matrices that are equal to `tolerance`, once scaled to a unit diagonal."""
+    got, want = np.asarray(getattr(got, "matrix", got)), np.atleast_2d(want)
+    scale = np.sqrt(np.outer(np.diag(want), np.diag(want)))
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got / scale, want / scale, rtol=0, atol=tolerance)
+
+
+def by_quadrature(loglik, theta, *edges):
+    """E[s sᵀ] from SciPy's adaptive rule, over the intervals between `edges`."""
+
+    @jax.jit
+    def term(y):
+        value, score = jax.value_and_grad(loglik)(jnp.asarray(theta, float), y)
+        return jnp.exp(value) * jnp.outer(score, score)
+
+    return sum(quad_vec(term, a, b, epsabs=1e-14, epsrel=1e-11)[0] for a, b in pairwise(edges))
+
+
+def by_summation(loglik, theta, values):
+    log, S = jax.vmap(jax.value_and_grad(loglik), (None, 0))(jnp.asarray(theta, float), values)
+    return (jnp.exp(log) * S.T) @ S
+
+
+def by_differences(f, at, step=1e-3):
+    """The gradient of a scalar function of a vector, to fourth order in `step`."""
+    at = np.asarray(at, float)
+
+    def central(unit, h):
+        return (f(at + h * unit) - f(at - h * unit)) / (2 * h)
+
+    return np.array([(4 * central(u, step) - central(u, 2 * step)) / 3 for u in np.eye(len(at))])

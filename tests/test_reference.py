@@ -1,4 +1,4 @@
-"""Standard errors from R 4.2 on public data, at R's estimates."""
+"""Standard errors from R 4.2 on public data, at R's estimates, and other outside answers."""
 
 import json
 import re
@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.scipy import special, stats
+from oracle import alike
 
 import fisherjax as fj
+from fisherjax import support
 
 FOLDER = Path(__file__).parents[2] / "shared" / "reference" / "inference"
 pytestmark = pytest.mark.skipif(not FOLDER.exists(), reason="../shared/reference is not here")
@@ -108,3 +110,50 @@ def test_the_formula_given_to_r_on_a_data_frame(name):
     for information, key in [(fj.observed, "se_observed"), (fj.empirical, "se_opg")]:
         stderr = information(loglik, params, frame, weights=weights).stderr()
         np.testing.assert_allclose([stderr[name] for name in params], case[key], rtol=1e-7)
+
+
+SUPPORTS = {
+    "betareg_petrol": support.interval(0, 1),
+    "cloglog_menarche": lambda x: support.integers(0, x[-1]),
+    "logit_birthwt": support.binary,
+    "mnlogit_bankwages": support.integers(0, 2),
+    "ols_petersen": support.real,
+    "poisson_seatbelts_hac": support.counts,
+    "studentt_sp500": support.real,
+}
+
+
+@pytest.mark.parametrize("name", SUPPORTS)
+def test_expected_errors(name):
+    case, frame, weights = load(name)
+    loglik, _, covariates = CASES[name]
+    X = np.column_stack([np.ones(len(frame)), frame.iloc[:, covariates]])
+    if name == "cloglog_menarche":
+        X = np.column_stack([X, frame["trials"]])
+
+        def loglik(t, y, x):
+            ways = -jnp.log1p(x[-1]) - special.betaln(y + 1, x[-1] - y + 1)
+            return ways + cloglog(t, {"y": y, "trials": x[-1]}, x[:-1])
+
+    F = fj.expected(fj.Model(loglik, SUPPORTS[name]), case["estimates"], X, weights=weights)
+    np.testing.assert_allclose(F.stderr(), case["se_expected"], rtol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["prop_reduced", "prop_full", "addprop_reduced", "addprop_full"])
+def test_the_warfarin_population_design(name):
+    cases = json.loads((FOLDER.parent / "designs.json").read_text())["cases"]
+    case = next(case for case in cases if case["id"] == "warfarin_poped")
+    want = np.array(case["evaluations"][name]["autodiff_fim"])
+
+    def mean(t, time):
+        CL, V, KA = t[:3]
+        return 70 * KA / (V * (KA - CL / V)) * (jnp.exp(-CL / V * time) - jnp.exp(-KA * time))
+
+    def cov(t, time):
+        fixed = jax.lax.stop_gradient(t[:3]) if "reduced" in name else t[:3]
+        L = jax.jacfwd(mean)(fixed, time) * fixed
+        return (L * t[3:6]) @ L.T + jnp.diag(t[6] * mean(fixed, time) ** 2 + t[7:].sum())
+
+    theta = case["theta"][: len(want)]
+    F = fj.expected(fj.gaussian(mean, cov=cov), theta, [case["times"]], weights=[case["subjects"]])
+    alike(F, want, 1e-11)

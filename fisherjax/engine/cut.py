@@ -1,7 +1,7 @@
 """A log-likelihood cut at its taps: shared work before them, and a small function after them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -62,7 +62,9 @@ class Cut:
         # If the taps only rearrange theta, blocks go straight to their place: no chain rule.
         self.chained = not rearranged(likelihood, grow=True).issuperset(self.tapped)
         self.size = total_size(self.tapped) if self.chained else theta.size
-        self._before = guard(program.part((theta, *likelihood.consts), self.tapped), [theta])
+        before = partial(program.part, (theta, *likelihood.consts))
+        self._before = likelihood.reversible(guard(before(self.tapped), [theta]))
+        self._held = likelihood.reversible(before(self.held))
         self.rest = (theta, *likelihood.consts, *self.held, *likelihood.data)
         varying = (*self.etas, *self.direct)
         after = program.part((*varying, *self.rest), program.outputs)
@@ -78,8 +80,7 @@ class Cut:
         return jnp.concatenate([value.ravel() for value in self._before(theta, *consts)])
 
     def share(self, theta: jax.Array, consts: list[jax.Array]) -> Shared:
-        program = self.likelihood.program
-        held = program.part(self._before.inputs, self.held)(theta, *consts)
+        held = self._held(theta, *consts)
         if self.chained:
             slots = jnp.arange(self.size)
         else:
@@ -116,9 +117,9 @@ class Cut:
     def evaluate(
         self, whole: Program, shared: Shared, etas: Sequence[Any], row: Sequence[Any]
     ) -> jax.Array:
-        """A program of the likelihood's inputs, without repeating the work before the taps."""
+        """A test of the likelihood's inputs, without repeating the work before the taps."""
         part = whole.part((*self.etas, *self.tapped, *self.rest), whole.outputs)
-        return part(*etas, *shared.tapped, *shared.rest, *row)[0]
+        return part(*jax.lax.stop_gradient((*etas, *shared.tapped, *shared.rest, *row)))[0]
 
     def linear(self, shared: Shared, row: Sequence[Any]) -> tuple[list[jax.Array], Design]:
         """One row's predictors, and their design."""

@@ -1,11 +1,16 @@
 """A function of an array, as the function that it applies to each entry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.scipy import special
 
+from fisherjax.engine.branches import guard
+from fisherjax.engine.jaxprs import flatten
 from fisherjax.engine.primitives import COMPARISONS, ELEMENTWISE
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.errors import ModelError
@@ -15,33 +20,77 @@ ENTRYWISE = ELEMENTWISE | COMPARISONS | {
     *("bessel_i0e", "bessel_i1e", "regularized_incomplete_beta"),
 }  # fmt: skip
 
-# What was traced for one shape, and has to be called again for another.
-_RETRACED: dict[str, Callable[..., Any]] = {
-    "xlogy": special.xlogy,
-    "xlog1py": special.xlog1py,
-    "logit": special.logit,
-    "broadcast_in_dim": lambda value: value,
+# These were traced for one shape, and have to be called again for another.
+_RETRACED = {"xlogy": special.xlogy, "xlog1py": special.xlog1py, "logit": special.logit}
+_ALONG_AXES: dict[str, Any] = {
+    "reduce_and": jnp.all,
+    "reduce_or": jnp.any,
+    "reduce_sum": jnp.sum,
+    "reduce_max": jnp.max,
+    "squeeze": jnp.squeeze,
 }
+_JOINS: dict[str, Any] = {"concatenate": jnp.concatenate, "stack": jnp.stack}
 
 
-def for_one_entry(program: Program) -> Program:
-    """`program` on scalars. Its inputs must broadcast to the shape of its result."""
-    scalars: dict[Var, Var] = {}
+class Entangled(ModelError):
+    """The terms are not known to follow each from its own entry."""
 
-    def scalar(var: Var) -> Var:
-        return scalars.setdefault(var, Var((), var.dtype)) if var.shape else var
 
-    def on_scalars(op: Op) -> Op:
-        if op.name not in ENTRYWISE and (op.name != "broadcast_in_dim" or op.inputs[0].shape):
-            raise ModelError(
-                f"With support.independent, each term must follow from its own entry of y by "
-                f"arithmetic, but y passes through {op.name}. Return the terms without summing "
-                "them. Use jnp.logaddexp for a mixture and jnp.where for a choice, or pass each "
-                "entry as a row with a plain support."
-            )
-        run = op.run if op.name not in _RETRACED else lambda *v: [_RETRACED[op.name](*v)]
-        inputs, outputs = tuple(map(scalar, op.inputs)), tuple(map(scalar, op.outputs))
-        return replace(op, run=run, inputs=inputs, outputs=outputs)
+def for_one_entry(program: Program, rank: int, dtype: Any) -> Program:
+    """`program` without the first `rank` axes of its arrays, on which it must act entry by entry.
 
-    ops = tuple(map(on_scalars, program.ops))
-    return Program(tuple(map(scalar, program.inputs)), ops, tuple(map(scalar, program.outputs)))
+    Later axes stay, such as one for the components of a mixture.
+    """
+    own: dict[Var, Var] = {}
+
+    def entry(var: Var) -> Var:
+        if not var.shape:
+            return var
+        if var.constant is not None and var not in program.inputs:
+            raise _entangled("a table")
+        return own.setdefault(var, Var(var.shape[rank:], var.dtype))
+
+    def on_entry(op: Op) -> Op:
+        inputs, outputs = tuple(map(entry, op.inputs)), tuple(map(entry, op.outputs))
+        return replace(op, run=_run(op, rank, dtype), inputs=inputs, outputs=outputs)
+
+    ops = tuple(map(on_entry, program.ops))
+    return Program(tuple(map(entry, program.inputs)), ops, tuple(map(entry, program.outputs)))
+
+
+def _run(op: Op, rank: int, dtype: Any) -> Callable[..., Sequence[Any]]:
+    def later(*axes: int) -> tuple[int, ...]:
+        if min(axes, default=rank) < rank:
+            raise _entangled(op.name)
+        return tuple(axis - rank for axis in axes)
+
+    f: Callable[..., Any]
+    name, params = op.name, op.params
+    if name in _RETRACED:
+        f = _RETRACED[name]
+    elif name in ENTRYWISE:
+        return op.run
+    elif name in _ALONG_AXES:
+        f = partial(_ALONG_AXES[name], axis=later(*params.get("axes", params.get("dimensions"))))
+    elif name in _JOINS:
+        (axis,) = later(params.get("dimension", params.get("axis")))
+        return lambda *values: [_JOINS[name](values, axis)]
+    elif name == "broadcast_in_dim" and (
+        (kept := params["broadcast_dimensions"])[:rank] in ((), tuple(range(rank)))
+    ):
+        shape, axes = params["shape"][rank:], later(*kept[rank:])
+        f = partial(jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes)
+    elif "call_jaxpr" in params:  # a custom rule, which cannot be called for another shape
+        body = for_one_entry(flatten(params["call_jaxpr"], dtype), rank, dtype)
+        return guard(body, body.inputs)
+    else:
+        raise _entangled(name)
+    return lambda *values: [f(*values)]
+
+
+def _entangled(name: str) -> Entangled:
+    return Entangled(
+        f"With support.independent, each term must follow from its own entry of y by arithmetic, "
+        f"but y passes through {name}. Return the terms without summing them, and put the "
+        "components of a mixture on a last axis. Or pass each entry as a row, with a plain support."
+    )

@@ -14,6 +14,7 @@ from fisherjax.engine.finiteness import faultiness
 from fisherjax.engine.modes import Modes, choose_modes
 from fisherjax.engine.primitives import PIECEWISE, SMOOTH
 from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.reversal import reversible
 from fisherjax.engine.ties import ties
 
 
@@ -137,6 +138,11 @@ class Likelihood:
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""
         return self._first if order == 1 else self._second
+
+    def reversible(self, part: Program) -> Callable[..., list[jax.Array]]:
+        """A part of this function, in a form that `jax.grad` of a result can pass through."""
+        loops = any("while" in op.names for op in part.ops)
+        return reversible(part) if loops and not self.modes(1).reverse else part
 
     @cached_property
     def _first(self) -> Modes:

@@ -48,6 +48,8 @@ def repair(
             return dataclasses.replace(op, run=run, inputs=tuple(operands))
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
+        if shapes := _betaln_arguments(program, op):
+            return Op("betaln", lambda *v: [RULES["betaln"](*v)], shapes, op.outputs)
         if _is_square(op) and (size := program.made_by(op.inputs[0], "abs")):
             return Op("square", _modulus_squared, size.inputs, op.outputs)
         if op.name == "convert_element_type" and op.outputs[0].inexact:
@@ -84,6 +86,16 @@ def _without_overflow(program: Program, convert: Op) -> Op:
         return [env[convert.inputs[0]]]
 
     return Op("mul", run, inputs, convert.outputs)
+
+
+def _betaln_arguments(program: Program, op: Op) -> tuple[Var, ...]:
+    """Those of a `betaln` that ends in `op`. JAX 0.10 traces it to a choice at max(a, b) < 8."""
+    test = program.made_by(op.inputs[0], "lt") if op.name == "select_n" else None
+    larger = test and program.made_by(test.inputs[0], "max")
+    if not (test and larger and np.array_equal(test.inputs[1].constant, 8)):
+        return ()
+    names = sorted(step.name for step in program.part(larger.inputs, op.inputs[2:]).ops)
+    return larger.inputs if names == ["add"] * 2 + ["lgamma"] * 3 + ["max", "min", "sub"] else ()
 
 
 def _is_square(op: Op) -> bool:

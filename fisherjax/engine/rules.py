@@ -2,78 +2,71 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
-Pair = tuple[jax.Array, jax.Array]
+
+def _with_rule(f: Callable[..., jax.Array], change: Callable[..., jax.Array]) -> Callable[..., Any]:
+    """`f`, whose derivative is `change(*primals, *tangents)`."""
+    ruled = jax.custom_jvp(lambda *primals: f(*primals))
+    ruled.defjvp(lambda primals, tangents: (ruled(*primals), change(*primals, *tangents)))
+    return ruled
 
 
-@jax.custom_jvp
-def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.logaddexp(a, b)
-
-
-@_logaddexp.defjvp
-def _logaddexp_jvp(primals: Any, tangents: Any) -> Pair:
+def _logaddexp_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
     """One exponential and no logarithm, with a curvature that is exact in both tails."""
-    (a, b), (da, db) = primals, tangents
     gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
     lesser = jnp.exp(jnp.where(gap >= 0, -gap, gap))
     leading, trailing = jnp.where(gap >= 0, da, db), jnp.where(gap >= 0, db, da)
-    return _logaddexp(a, b), (leading + lesser * trailing) / (1 + lesser)
+    return (leading + lesser * trailing) / (1 + lesser)
 
 
-@jax.custom_jvp
-def _log_ndtr(z: jax.Array) -> jax.Array:
-    return special.log_ndtr(z)
-
-
-@_log_ndtr.defjvp
-def _log_ndtr_jvp(primals: Any, tangents: Any) -> Pair:
+def _log_ndtr_change(z: jax.Array, dz: jax.Array) -> jax.Array:
     """φ/Φ. Far in the lower tail both underflow, and its asymptotic series takes over."""
-    (z,), (dz,) = primals, tangents
     edge = -20 if z.dtype == jnp.float64 else -10
     far, near = jnp.where(z < edge, z, edge), jnp.where(z < edge, edge, jnp.where(z > 40, 40, z))
-    series = jnp.zeros_like(z)
-    for coefficient in (110410, -8162, 706, -74, 10, -2, 1):
-        series = coefficient + series * (1 / far) ** 2
+    series = _polynomial((1 / far) ** 2, 1, -2, 10, -74, 706, -8162, 110410)
     ratio = math.sqrt(2 / math.pi) * jnp.exp(-(near**2) / 2) / special.erfc(-near / math.sqrt(2))
-    return _log_ndtr(z), jnp.where(z < edge, -far - series * (1 / far), ratio) * dz
+    return jnp.where(z < edge, -far - series * (1 / far), ratio) * dz
 
 
-@jax.custom_jvp
 def _betaln(a: jax.Array, b: jax.Array) -> jax.Array:
-    return special.betaln(a, b)
+    """JAX 0.10's is off by up to 1e-6, which would pass for missing mass."""
+
+    def stirling(z: jax.Array) -> jax.Array:
+        terms = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
+        return _polynomial(1 / z**2, *terms) / z
+
+    a, b = jnp.minimum(a, b), jnp.maximum(a, b)
+    far = a * (1 - jnp.log(b)) - (a + b - 0.5) * jnp.log1p(a / b) + stirling(b) - stirling(a + b)
+    near = special.gammaln(b) - special.gammaln(a + b)
+    return special.gammaln(a) + jnp.where(jnp.minimum(b, a + b) > 12, far, near)
 
 
-@_betaln.defjvp
-def _betaln_jvp(primals: Any, tangents: Any) -> Pair:
+def _betaln_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
     """JAX 0.12 differentiates 600 operations instead, and takes seconds to compile them."""
-    (a, b), (da, db) = primals, tangents
     both = special.digamma(a + b)
-    return _betaln(a, b), (special.digamma(a) - both) * da + (special.digamma(b) - both) * db
+    return (special.digamma(a) - both) * da + (special.digamma(b) - both) * db
 
 
-def _with_bell_slope(f: Callable[..., Any], height: float, rate: float) -> Callable[..., Any]:
-    """`f`, whose slope is `height * exp(-rate * z**2)`, with no NaN at an infinite cut point."""
-    steady = jax.custom_jvp(lambda z: f(z))
+def _bell(height: float, rate: float) -> Callable[..., jax.Array]:
+    """The slope `height * exp(-rate * z**2)`, with no NaN at an infinite cut point."""
+    return lambda z, dz: height * jnp.exp(-rate * jnp.where(jnp.isinf(z), 99, z) ** 2) * dz
 
-    @steady.defjvp
-    def jvp(primals: Any, tangents: Any) -> Pair:
-        (z,), (dz,) = primals, tangents
-        return steady(z), height * jnp.exp(-rate * jnp.where(jnp.isinf(z), 99, z) ** 2) * dz
 
-    return steady
+def _polynomial(z: jax.Array, *coefficients: float) -> jax.Array:
+    return reduce(lambda total, c: c + total * z, reversed(coefficients), jnp.zeros_like(z))
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "logaddexp": _logaddexp,
-    "log_ndtr": _log_ndtr,
-    "betaln": _betaln,
-    "erf": _with_bell_slope(special.erf, 2 / math.sqrt(math.pi), 1),
-    "erfc": _with_bell_slope(special.erfc, -2 / math.sqrt(math.pi), 1),
-    "ndtr": _with_bell_slope(special.ndtr, 1 / math.sqrt(2 * math.pi), 1 / 2),
+    "logaddexp": _with_rule(jnp.logaddexp, _logaddexp_change),
+    "log_ndtr": _with_rule(special.log_ndtr, _log_ndtr_change),
+    "betaln": _with_rule(_betaln, _betaln_change),
+    "erf": _with_rule(special.erf, _bell(2 / math.sqrt(math.pi), 1)),
+    "erfc": _with_rule(special.erfc, _bell(-2 / math.sqrt(math.pi), 1)),
+    "ndtr": _with_rule(special.ndtr, _bell(1 / math.sqrt(2 * math.pi), 1 / 2)),
 }

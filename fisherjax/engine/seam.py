@@ -90,7 +90,7 @@ def split_at_y(whole: Likelihood, centred: bool, entrywise: bool) -> tuple[Seam,
     )
     program = Program((*varying, *fixed, *whole.responses), ops, part.outputs)
     if entrywise:
-        program = for_one_entry(program)
+        program = for_one_entry(program, len(whole.value.shape), whole.theta.dtype)
     inputs = (*varying, *fixed, *whole.extras)
     body = body_of(whole, inputs, partial(_summary, len(varying)))
     head = Head(program, len(varying), len(whole.responses), whole.modes(1))
@@ -116,7 +116,7 @@ def _with_locations(whole: Likelihood) -> tuple[Likelihood, tuple[tuple[Var, int
     """
     program, found, changed = whole.program, [], {}
     residual, orientation = whole.responses[0] if whole.responses else None, 1
-    while residual is not None and len(uses := program.consumers.get(residual, ())) == 1:
+    while residual is not None and len(uses := program.consumers.get(residual, set())) == 1:
         (op,) = uses
         others = [var for var in op.inputs if var not in whole.from_y]
         if op.name not in ("add", "sub") or not others or op.outputs[0].shape != residual.shape:

@@ -27,16 +27,16 @@ def trace(
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
-    Results after the first are `extras`. A function that is never differentiated needs no `repairs`.
+    Results after the first are `extras`. Only a function that is differentiated needs `repairs`.
     """
     dtype = np.dtype(theta.dtype)
     with full_products(dtype):
         closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
     jaxpr, consts = opened(closed)
-    key = structure(jaxpr), responses, repairs
+    key: tuple[Any, ...] = structure(jaxpr), responses, repairs
     if has_foreign_rules(jaxpr):
         # A derivative rule is traced later, and bakes in whatever it closes over.
-        key += (*map(_Identity, owners), fingerprint(consts))  # type: ignore[assignment]
+        key += (*map(_Identity, owners), fingerprint(consts))
     slot = _slot(key)
     if not slot:
         slot.append(_analyse(flatten(closed, dtype, hoist=True), len(data), responses, repairs))

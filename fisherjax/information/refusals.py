@@ -70,8 +70,9 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
         in_loop = any("outside" in op.contains for op in problem.likelihood.program.ops)
         return ModelError(
             f"The log-likelihood is not finite {place}. Check that the data lie in the model's "
-            "support (a count is a whole number) and the parameters in their domain. Against "
-            "underflow, work in logs: norm.logcdf(z), not log(norm.cdf(z))."
+            "support (a count is a whole number) and the parameters in their domain (a positive "
+            "sigma, a positive definite cov). Against underflow, work in logs: norm.logcdf(z), not "
+            "log(norm.cdf(z))."
             + " An index from the data that is out of range inside a loop or branch also gives "
             "this error: ids start at 0." * in_loop,
             rows,

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from fisherjax.arrays import PyTree
 from fisherjax.engine.fusion import computed_once
 from fisherjax.integration.density import Density
 from fisherjax.integration.segments import DIRECTIONS, Segment
@@ -49,7 +50,7 @@ def find_peak(density: Density, segment: Segment, live: jax.Array) -> Peak:
     density, segment = stop_gradient((density, segment))
     grid = np.linspace(0, 1, _GRID, dtype=density.dtype)[:, None]
 
-    def zoom(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def zoom(state: PyTree) -> PyTree:
         i, going, bracket, *found = state
         # The grid is even in asinh u, since most densities live within a few decades of 1.
         t = bracket[0] + (bracket[1] - bracket[0]) * grid
@@ -127,7 +128,7 @@ def march(density: Density, segment: Segment, effort: Effort, sums: Sums) -> Sum
         grew = relative(added, squares + floor) > 10 * tolerance(density.dtype)
         y = stop_gradient(nodes.y[-1])
         # A jump is passed in a step so short that its error, though small, is large for the step.
-        sharpness = jnp.where(taken, jnp.minimum(first / step, 1e300), 0)
+        sharpness = jnp.where(taken, jnp.nan_to_num(first / step), 0)
         jump = (
             error[0, 0] / squares[0] * sharpness > 1e-3 * (tolerance(density.dtype) / 2e-9) ** 0.5
         )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
+from fisherjax.arrays import PyTree
 from fisherjax.integration.breaks import flux, next_break
 from fisherjax.integration.density import Density
 from fisherjax.integration.lobatto import NODES
@@ -98,9 +99,9 @@ def _attempts(
         short = sums.moments[0, 0] < 1 - mass_tolerance(error)
         return short & (error < tolerance(density.dtype) ** 0.5)
 
-    def attempt(state: tuple[jax.Array, jax.Array, jax.Array, Sums]) -> tuple[object, ...]:
+    def attempt(state: tuple[jax.Array, jax.Array, jax.Array, Sums]) -> PyTree:
         i, live, level, old = state
-        effort = Effort(level, live, jnp.asarray(_FINENESS)[i])
+        effort = Effort(level, live, jnp.asarray(_FINENESS, density.dtype)[i])
         sums = atoms if normalized else _add_atoms(density, support, level, Sums.empty(density))
         if support.ranges:
             sums = _add_ranges(density, _stacked(density, support.ranges), effort, sums)
@@ -115,7 +116,9 @@ def _attempts(
     level = jnp.full(density.count, 0 if normalized else jnp.nan, density.dtype)
     sums = atoms
     if normalized and len(support.ranges) == 1 and not support.intervals:
-        sums, finished = _add_first_terms(density, Run(*support.ranges[0]), live, atoms)
+        sums, finished = _add_first_terms(
+            density, Run(*map(jnp.asarray, support.ranges[0])), live, atoms
+        )
         live &= ~finished | is_short(sums)
     state = jnp.asarray(0), live, level, sums
     return jax.lax.while_loop(lambda s: s[1].any() & (s[0] < len(_FINENESS)), attempt, state)[2:]
@@ -128,8 +131,8 @@ def _stacked(density: Density, pieces: tuple[Ends, ...]) -> jax.Array:
 
 def _add_atoms(density: Density, support: Support, level: jax.Array, sums: Sums) -> Sums:
     for values in support.atoms:
-        log, f = density.scored(values.T)
-        nodes = weigh(values.T, log - level, f)
+        log, f = density.scored(y := jnp.asarray(values).T)
+        nodes = weigh(y, log - level, f)
         # An atom is no mere node: one that is not a number is a fault, whatever the mass.
         spoiled = jnp.where(nodes.undefined.any(axis=0), jnp.nan, 0).astype(density.dtype)
         sums = sums.topped(log.max(axis=0)).noting(nodes.y, nodes.undefined)
@@ -146,7 +149,7 @@ def _add_first_terms(
     """
     run, offsets = stop_gradient(run), np.arange(NODES, dtype=density.dtype)[:, None]
 
-    def add(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def add(state: tuple[jax.Array, jax.Array, jax.Array]) -> PyTree:
         terms, _, moments = state
         nodes = run.nodes(density, 0, run.lo + terms + offsets)
         moments, terms = moments + gram(nodes.w, nodes.f), terms + NODES
@@ -182,7 +185,7 @@ def _add_intervals(density: Density, intervals: jax.Array, effort: Effort, sums:
     """Walk along each interval, from one break to the next."""
 
     def add_interval(sums: Sums, ends: jax.Array) -> tuple[Sums, None]:
-        def add_stretch(state: tuple[jax.Array, jax.Array, jax.Array, Sums]) -> tuple[object, ...]:
+        def add_stretch(state: tuple[jax.Array, jax.Array, jax.Array, Sums]) -> PyTree:
             i, live, lo, sums = state
             hi = next_break(density, lo, ends[1], live)
             hi = jnp.where(jnp.isinf(lo) & jnp.isinf(hi), 0, hi)

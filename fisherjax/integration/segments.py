@@ -69,7 +69,7 @@ class Stretch(NamedTuple):
 
     def set_out(self, u: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """From a peak at `u`: the origin of each direction, its length, and its first step."""
-        return jnp.stack([u, u]), DIRECTIONS * (self.limits - u), jnp.minimum(width, 4)
+        return jnp.stack([u, u]), (self.limits - u) * DIRECTIONS, jnp.minimum(width, 4)
 
     def least_step(self, position: jax.Array) -> jax.Array:
         return 64 * jnp.finfo(position.dtype).eps * jnp.maximum(jnp.abs(position), 1)
@@ -117,7 +117,8 @@ class Stretch(NamedTuple):
         def beyond(back: int) -> jax.Array:
             chord = step * float(1 - continuous_rule()[0, -1 - back])
             w, f = nodes.w[-1], nodes.f[:, -1]
-            decay = jnp.log(nodes.w[-1 - back] / w) / chord
+            # Not the logarithm of a ratio, whose derivative overflows in 1 / w².
+            decay = (jnp.log(nodes.w[-1 - back]) - jnp.log(w)) / chord
             drift = (f - nodes.f[:, -1 - back]) / (chord * decay)
             mean = f + drift
             moments = w / decay * (mean[:, None] * mean + drift[:, None] * drift)

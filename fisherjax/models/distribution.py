@@ -59,7 +59,9 @@ class Distribution(Model):
 
 
 def from_distribution(
-    fn: Callable[..., Any], support: Support | Callable[..., Support] | None = None
+    fn: Callable[..., Any],
+    support: Support | Callable[..., Support] | None = None,
+    normalized: bool = True,
 ) -> Distribution:
     """The model in which a row's `y` is drawn from a NumPyro or Distrax distribution.
 
@@ -69,13 +71,14 @@ def from_distribution(
     Args:
         fn: `fn(params, x)`, or `fn(params)`, returns the distribution of one row.
         support: In place of the distribution's own, or where that cannot be read.
+        normalized: False if `log_prob` drops a constant.
     """
-    if not callable(fn) or hasattr(fn, "log_prob"):
+    if not callable(fn) or (hasattr(fn, "log_prob") and not isinstance(fn, type)):
         raise ModelError(
             "from_distribution needs a function that returns a distribution, such as "
             "lambda params, x: dist.Normal(x @ params['beta'], params['sigma'])."
         )
-    return Distribution(partial(_loglik, fn), support, partial(_sample, fn), make=fn)
+    return Distribution(partial(_loglik, fn), support, partial(_sample, fn), normalized, make=fn)
 
 
 def _made(fn: Callable[..., Any], params: PyTree, x: tuple[PyTree, ...]) -> Any:

@@ -22,7 +22,7 @@ class Model:
 
     Attributes:
         loglik: `loglik(params, y, x)`, or `loglik(params, y)` for data without `x`.
-        support: Where `y` lives: one of `fj.support`, or a function of one row's `x` that gives one.
+        support: Where `y` lives: one of `fj.support`, or a function from one row's `x` to one.
         sample: `sample(key, params, x)` draws one `y`. It serves if there is no support.
         normalized: False if `loglik` drops a term that depends on neither `y` nor `params`.
     """

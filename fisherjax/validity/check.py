@@ -11,7 +11,8 @@ from fisherjax.errors import DerivativeError, ModelError, RegularityError
 from fisherjax.information.expectation.closed_form import closed_form
 from fisherjax.information.expectation.diagnosis import diagnose
 from fisherjax.information.expectation.integral import integral
-from fisherjax.information.expectation.integrand import Integrand, bind_support, body_problem
+from fisherjax.information.expectation.integrand import Integrand, bind_support
+from fisherjax.information.expectation.job import body_problem
 from fisherjax.information.expectation.simulation import simulate
 from fisherjax.information.problem import Problem, gather
 from fisherjax.matrix.table import table
@@ -29,7 +30,7 @@ class Check:
         names: The parameters.
         reason: Why the model is not regular, and the remedy. Empty if it is regular.
         method: How the expectations were taken.
-        mass: Of the row whose mass is farthest from 1. None if it was not measured, as for the rest.
+        mass: Of the row whose mass is farthest from 1. Like the rest, None if it was not measured.
         mean_score: Zero in a regular model.
         variance: Of the score: the diagonal of the expected information.
         curvature: Minus the expected second derivative, with the share of any kinks. It equals

@@ -1,6 +1,6 @@
 """The expected information of a Gaussian: Jᵀ C⁻¹ J + ½ tr(C⁻¹ dC C⁻¹ dC)."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Flags
 from fisherjax.engine.seam import Seam, body_of, generic_sum
 from fisherjax.information.checks import checked_matrix
-from fisherjax.information.expectation.job import Expectation, unstopped
+from fisherjax.information.expectation.job import Expectation, body_problem, unstopped
 from fisherjax.information.problem import Given
 from fisherjax.models.gaussian import Gaussian, as_real
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
@@ -31,7 +31,7 @@ def closed_form(model: Gaussian, given: Given) -> jax.Array:
     problem = unstopped(given.trace(parts, model.sources))
     problem.require_room()
     seam = _seam(problem.likelihood, kind)
-    problem = replace(problem, likelihood=seam.body)
+    problem = body_problem(problem, seam)
     job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
     return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
 
@@ -90,7 +90,7 @@ class ClosedForm(Expectation):
             each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
             return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
 
-        return jax.vmap(root)(*noise)
+        return jax.vmap(root)(noise.value, jnp.asarray(noise.jacobian))
 
 
 def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:

@@ -121,9 +121,9 @@ def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) ->
     elif cause == Cause.MOVING:
         message = (
             f"The density{place} has an end or a jump that moves with {names or 'the parameters'}, "
-            "as in a uniform whose end is a parameter. Such a model is not regular: its information "
-            "is infinite, and the Cramér–Rao bound does not hold. Hold that parameter fixed, or "
-            f"smooth the edge.{undefined}"
+            "as in a uniform whose end is a parameter. Such a model is not regular: its "
+            "information is infinite, and the Cramér–Rao bound does not hold. Hold that "
+            f"parameter fixed, or smooth the edge.{undefined}"
         )
     else:
         message = (

@@ -11,7 +11,6 @@ import numpy as np
 
 from fisherjax.arrays import is_traced, nan_unless
 from fisherjax.engine.assemble import Curvature, products
-from fisherjax.engine.cancellation import without
 from fisherjax.engine.curvature import Local, from_factors
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.information import Prepared
@@ -19,14 +18,12 @@ from fisherjax.engine.passes import Arguments, Flags, Rows
 from fisherjax.engine.program import total_size
 from fisherjax.information.checks import (
     constant,
-    disagrees,
-    find_cancelled,
-    per_observation,
     sample,
 )
+from fisherjax.information.expectation.confirmation import confirm, require_finite
 from fisherjax.information.expectation.diagnosis import not_regular
-from fisherjax.information.expectation.integrand import Integrand, body_problem
-from fisherjax.information.expectation.job import Expectation, in_theta
+from fisherjax.information.expectation.integrand import Integrand
+from fisherjax.information.expectation.job import Expectation, body_problem, in_theta
 from fisherjax.information.expectation.regularity import (
     Cause,
     density_faults,
@@ -34,7 +31,6 @@ from fisherjax.information.expectation.regularity import (
     score_faults,
 )
 from fisherjax.information.problem import Problem
-from fisherjax.information.refusals import not_finite
 from fisherjax.integration.moments import Moments
 
 
@@ -46,9 +42,7 @@ def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Arr
     matrix, flags = problem.fold(job, problem.arguments())
     direct = not is_traced((matrix, flags))
     whole, problem = constant(whole), constant(problem)
-    information = per_observation(problem, matrix)
-    if direct and flags.failed:
-        raise not_finite(problem, 1, ~np.isfinite(np.asarray(information)))
+    require_finite(problem, matrix, flags)
     if direct and flags.refused:
         raise not_regular(problem, integrand)
 
@@ -58,14 +52,8 @@ def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Arr
         weights = weights.reshape(-1, *[1] * len(integrand.entries)) + np.zeros(y.shape, y.dtype)
         return Rows([*(y.astype(var.dtype) for var in whole.likelihood.responses), *data], weights)
 
-    absent = find_cancelled(whole, 1, information, with_responses)
-    if absent is not None:
-        matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
-    wrong = flags.refused | disagrees(problem, 1, lambda: information, flags, direct)
-    if integrand.head.has_own_rules:
-        rows = with_responses()
-        few = replace(whole, rows=rows, n=len(rows.weights), joint=True)
-        wrong |= disagrees(few, 1, lambda: information, Flags(doubtful=np.True_), direct)
+    head = integrand.head
+    matrix, information, wrong = confirm(whole, problem, head, matrix, flags, with_responses)
     if look_nearby:
         wrong |= _is_biased_nearby(problem, job, information, direct)
     return matrix if direct else nan_unless(~wrong, matrix)

@@ -1,7 +1,7 @@
 """A model with a support, traced and cut, and the moments of its score in a chunk of rows."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree
+from fisherjax.engine.entrywise import Entangled
 from fisherjax.engine.head import Head
-from fisherjax.engine.jacobians import Linear, in_any_mode, without_derivative
+from fisherjax.engine.jacobians import Linear, without_derivative
+from fisherjax.engine.reversal import in_any_mode
 from fisherjax.engine.seam import Seam, split_at_y
 from fisherjax.errors import ModelError
 from fisherjax.information.expectation.job import unstopped
@@ -83,9 +85,9 @@ class Integrand:
     def jacobian(self, linear: list[Linear], n: int, columns: int) -> jax.Array:
         """(densities in `n` rows, entries of the score, columns)."""
         count, blocks = n * math.prod(self.entries), []
-        for _, J in linear[: len(self.seam.varying)]:
+        for (_, J), var in zip(linear, self.head.varying, strict=False):
             assert J is not None
-            J = self._spread(J, n, 1) if self.support.entrywise else J
+            J = self._spread(J, n, len(var.shape) + 1) if self.support.entrywise else J
             J = J.reshape(len(J), -1, columns)
             blocks.append(jnp.broadcast_to(J, (count, *J.shape[1:])))
         none = jnp.zeros((count, 0, columns), self.head.dtype)
@@ -113,7 +115,7 @@ class Integrand:
         return Density(inputs[:own], self.head, count), self.structure.unflatten(inputs[own:])
 
     def _batched(self, values: list[Any]) -> tuple[list[jax.Array], int]:
-        """The values with a leading axis of densities, or of 1, and how many densities there are."""
+        """The values with a leading axis of densities, or of 1, and the number of densities."""
         variables, located = (*self.seam.varying, *self.seam.fixed), dict(self.seam.locations)
         values = [
             jnp.zeros((1,), var.dtype) if var in located else value
@@ -121,21 +123,28 @@ class Integrand:
         ]
         n = max(map(len, values))
         if self.support.entrywise:
-            lists = len(values) - len(self.support.atoms)
+            ends = [0] * 2 * len(self.support.intervals + self.support.ranges)
+            kept = [
+                *(len(v.shape) for v in self.head.inputs),
+                *ends,
+                *[1] * len(self.support.atoms),
+            ]
             values = [
-                value
-                if value.shape[: value.ndim - (i >= lists)] == (1,)
-                else self._spread(value, n, i >= lists)
-                for i, value in enumerate(values)
+                self._spread(value, n, k, True) for value, k in zip(values, kept, strict=True)
             ]
         return values, n * math.prod(self.entries)
 
-    def _spread(self, value: jax.Array, n: int, kept: int) -> jax.Array:
-        """`value` for each entry of `n` rows, on one axis. Its last `kept` axes stay."""
+    def _spread(self, value: jax.Array, n: int, kept: int, lazily: bool = False) -> jax.Array:
+        """`value` for each entry of `n` rows, on one axis. Its last `kept` axes stay.
+
+        With `lazily`, a value that serves all entries is not repeated.
+        """
         missing = len(self.entries) + 1 + kept - value.ndim
         value = jnp.expand_dims(value, range(1, 1 + missing))
         last = value.shape[value.ndim - kept :]
-        return jnp.broadcast_to(value, (n, *self.entries, *last)).reshape(-1, *last)
+        if not lazily or value.size > math.prod(last):
+            value = jnp.broadcast_to(value, (n, *self.entries, *last))
+        return value.reshape(-1, *last)
 
 
 def _in_batches(f: Any, inputs: list[jax.Array], count: int, most: int) -> PyTree:
@@ -164,7 +173,8 @@ class _Retrace(Exception):
 
 def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None:
     """The problem of the whole function, and its integrand. None if there is no support."""
-    working, seen = given.theta.dtype, []
+    working = given.theta.dtype
+    seen: list[tuple[Any, bool, bool]] = []
 
     def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> tuple[Any, ...]:
         support, (y,) = model.support_at(params, *x), ys
@@ -200,12 +210,13 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
     problem, (structure, is_real, _) = unstopped(problem), seen[-1]
     whole = problem.likelihood
     entrywise = structure.unflatten(whole.extras).entrywise
-    seam, head = split_at_y(whole, is_real, entrywise)
+    try:
+        seam, head = split_at_y(whole, is_real, entrywise)
+    except Entangled:
+        if model.support is None:  # it was read from a distribution, which can also be sampled
+            return None
+        raise
     return problem, Integrand(seam, head, structure, whole.value.shape, model.normalized)
-
-
-def body_problem(problem: Problem, seam: Seam) -> Problem:
-    return replace(problem, likelihood=seam.body)
 
 
 def _require_shapes(support: Support, terms: tuple[int, ...], y: tuple[int, ...]) -> None:

@@ -1,16 +1,19 @@
 """What the exact expectations share: the seam's values and Jacobians, chunk by chunk."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fisherjax.arrays import is_traced
 from fisherjax.engine.curvature import Factor, Local
 from fisherjax.engine.cut import Shared
 from fisherjax.engine.information import Information
 from fisherjax.engine.jacobians import Linear, linearize
 from fisherjax.engine.program import Var, total_size
+from fisherjax.engine.reversal import if_moved
 from fisherjax.engine.seam import Seam
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
 from fisherjax.engine.stops import without_stops
@@ -20,6 +23,25 @@ from fisherjax.information.problem import Problem
 def unstopped(problem: Problem) -> Problem:
     likelihood = without_stops(problem.likelihood)
     return replace(problem, likelihood=likelihood, consts=[*problem.consts, problem.theta])
+
+
+def body_problem(problem: Problem, seam: Seam) -> Problem:
+    """The problem of the seam's body. A gradient through a solver needs its second derivatives."""
+    body = seam.body
+    solved = [var for op in body.suspects if "custom_vjp_call" in op.names for var in op.inputs]
+    feeding = body.program.part(body.program.inputs, solved)
+
+    def watched(var: Var, value: Any) -> Any:
+        reaches = var in feeding.consumers or var in feeding.outputs
+        return if_moved(partial(body.modes, 2), value) if reaches and is_traced(value) else value
+
+    return replace(
+        problem,
+        likelihood=body,
+        theta=watched(body.theta, problem.theta),
+        consts=list(map(watched, body.consts, problem.consts)),
+        rows=problem.rows._replace(data=list(map(watched, body.data, problem.rows.data))),
+    )
 
 
 @dataclass(frozen=True)
@@ -51,7 +73,7 @@ class Expectation(Information):
             lambda etas, row: self._linear(local.shared, etas, row, per_row=True),
             axis_size=len(local.weights),
         )(local.etas, local.data)
-        return [a if b is None else b for a, b in zip(own, common, strict=True)]
+        return [a or b for a, b in zip(own, common, strict=True)]  # type: ignore[misc]
 
     def factor(self, jacobian: jax.Array) -> Factor:
         m = total_size(self.cut.etas)
