@@ -115,11 +115,13 @@ class Cut:
         return self._after(*etas, *direct, *shared.rest, *row)[0]
 
     def evaluate(
-        self, whole: Program, shared: Shared, etas: Sequence[Any], row: Sequence[Any]
+        self, whole: Program, shared: Shared, known: dict[Var, Any], row: Sequence[Any]
     ) -> jax.Array:
         """A test of the likelihood's inputs, without repeating the work before the taps."""
-        part = whole.part((*self.etas, *self.tapped, *self.rest), whole.outputs)
-        return part(*jax.lax.stop_gradient((*etas, *shared.tapped, *shared.rest, *row)))[0]
+        part = whole.part((*known, *self.tapped, *self.rest), whole.outputs)
+        return part(*jax.lax.stop_gradient((*known.values(), *shared.tapped, *shared.rest, *row)))[
+            0
+        ]
 
     def linear(self, shared: Shared, row: Sequence[Any]) -> tuple[list[jax.Array], Design]:
         """One row's predictors, and their design."""

@@ -15,7 +15,7 @@ from fisherjax.engine.cut import Design, Shared
 from fisherjax.engine.fold import Chunk
 from fisherjax.engine.fusion import computed_once
 from fisherjax.engine.passes import Arguments, Flags, Pass
-from fisherjax.engine.program import total_size
+from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
 
 
@@ -88,16 +88,29 @@ class Information(Pass):
         if self.cut.etas and self._is_costly:
             curvature = _computed_once(curvature, chunk)
         total = accumulate(self.cut, design, curvature, self._size, total)
-        found = (
-            jax.vmap(partial(self.cut.evaluate, test, shared), axis_size=n)(etas, data)
-            for test in (self.likelihood.faulty, self.likelihood.doubtful)
-        )
-        return total, flags.including(*found)
+        return total, flags
 
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        flags = self.tested(local, flags, {})
         if self.order == 1:
             return outer_products(self.cut, self.modes, local), flags
         return minus_hessians(self.cut, self.modes, local, self._shape(alone=False)), flags
+
+    def tested(self, local: Local, flags: Flags, known: dict[Var, jax.Array]) -> Flags:
+        """`flags` after these rows. Values that are `known` for each row are not computed again."""
+
+        def test(program: Program, values: list[Any], row: list[Any]) -> jax.Array:
+            given = dict(zip((*self.cut.etas, *known), values, strict=True))
+            return self.cut.evaluate(program, local.shared, given, row)
+
+        values, n = [*local.etas, *known.values()], len(local.weights)
+        tests = self.likelihood.faulty, self.likelihood.doubtful
+        return flags.including(
+            *(
+                jax.vmap(partial(test, program), axis_size=n)(values, local.data)
+                for program in tests
+            )
+        )
 
     @property
     def _is_costly(self) -> bool:

@@ -68,7 +68,7 @@ class ClosedForm(Expectation):
 
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         common, trace = prepared.common
-        (mean, noise), n = self.linear(common, local), len(local.weights)
+        ((mean, noise), flags), n = self.linear(common, local, flags), len(local.weights)
 
         def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
             whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)

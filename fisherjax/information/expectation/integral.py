@@ -114,7 +114,7 @@ class Integral(Expectation):
 
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         (common, moments), integrand, n = prepared.common, self.integrand, len(local.weights)
-        linear = self.linear(common, local)
+        linear, flags = self.linear(common, local, flags)
         if moments is None:  # after one refusal, the other rows need not be integrated
             moments = integrand.moments([value for value, _ in linear], ~flags.irregular)
         moments = integrand.for_rows(moments, n)

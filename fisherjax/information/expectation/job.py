@@ -12,6 +12,7 @@ from fisherjax.engine.curvature import Factor, Local
 from fisherjax.engine.cut import Shared
 from fisherjax.engine.information import Information
 from fisherjax.engine.jacobians import Linear, linearize
+from fisherjax.engine.passes import Flags
 from fisherjax.engine.program import Var, total_size
 from fisherjax.engine.reversal import if_moved
 from fisherjax.engine.seam import Seam
@@ -67,13 +68,20 @@ class Expectation(Information):
         row = [jnp.zeros(var.shape, var.dtype) for var in self.likelihood.data]
         return jax.tree.map(lambda v: v[None], self._linear(shared, etas, row, per_row=False))
 
-    def linear(self, common: list[Linear | None], local: Local) -> list[Linear]:
-        """All of the seam's values, with a leading axis of rows, or of 1."""
+    def linear(
+        self, common: list[Linear | None], local: Local, flags: Flags
+    ) -> tuple[list[Linear], Flags]:
+        """All of the seam's values, with a leading axis of rows, or of 1, and the new flags."""
         own = jax.vmap(
             lambda etas, row: self._linear(local.shared, etas, row, per_row=True),
             axis_size=len(local.weights),
         )(local.etas, local.data)
-        return [a or b for a, b in zip(own, common, strict=True)]  # type: ignore[misc]
+        linear: list[Any] = [a or b for a, b in zip(own, common, strict=True)]
+        known = {
+            var: jnp.broadcast_to(found.value, (len(local.weights), *var.shape))
+            for var, found in zip((*self.seam.varying, *self.seam.fixed), linear, strict=True)
+        }
+        return linear, self.tested(local, flags, known)
 
     def factor(self, jacobian: jax.Array) -> Factor:
         m = total_size(self.cut.etas)
