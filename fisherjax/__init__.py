@@ -8,6 +8,8 @@ from fisherjax.errors import (
     DataError,
     DerivativeError,
     FisherError,
+    FitError,
+    InferenceError,
     MatrixError,
     ModelError,
     ParameterError,
@@ -16,6 +18,12 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
+from fisherjax.inference.covariance import cluster, hac
+from fisherjax.inference.estimates import Derived
+from fisherjax.inference.fit import fit
+from fisherjax.inference.hypotheses import ChiSquared, lr_test, score_test, wald_test
+from fisherjax.inference.result import Fit
+from fisherjax.inference.white import information_test
 from fisherjax.information.expected import expected
 from fisherjax.information.observed import empirical, observed, scores
 from fisherjax.matrix.fisher import Fisher
@@ -26,10 +34,15 @@ from fisherjax.validity.check import Check, check
 
 __all__ = [
     "Check",
+    "ChiSquared",
     "DataError",
     "DerivativeError",
+    "Derived",
     "Fisher",
     "FisherError",
+    "Fit",
+    "FitError",
+    "InferenceError",
     "MatrixError",
     "Model",
     "ModelError",
@@ -39,12 +52,19 @@ __all__ = [
     "SingularWarning",
     "SizeError",
     "check",
+    "cluster",
     "empirical",
     "expected",
+    "fit",
     "from_distribution",
     "gaussian",
+    "hac",
+    "information_test",
     "joint",
+    "lr_test",
     "observed",
+    "score_test",
     "scores",
     "support",
+    "wald_test",
 ]

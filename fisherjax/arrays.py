@@ -32,9 +32,19 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def nan_unless(ok: Array, value: jax.Array) -> jax.Array:
+def namespace(tree: PyTree) -> Any:
+    """`jax.numpy` for traced values. Otherwise NumPy, in which a new shape compiles nothing."""
+    return jnp if is_traced(tree) else np
+
+
+def frozen(tree: PyTree) -> PyTree:
+    """Without derivatives. What is not traced stays as it is."""
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
+
+
+def nan_unless(ok: Any, value: Any) -> Any:
     """`value`, or NaN. A product makes the derivatives NaN too, where a select would give 0."""
-    return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
+    return value * namespace((ok, value)).where(ok, 1, np.nan).astype(value.dtype)
 
 
 def leaf_name(path: tuple[Any, ...], root: str) -> str:

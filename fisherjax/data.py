@@ -93,7 +93,7 @@ for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()
 def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
     """Gather `y` and `x`. The weights are only checked for their pandas index."""
     given = {"y": y} if x is None else {"y": y, "x": x}
-    _require_one_index({**given, "weights": weights})
+    require_one_index({**given, "weights": weights})
     trees = {root: as_arrays(tree) for root, tree in given.items()}
     labels, leaves = [], []
     for root, tree in trees.items():
@@ -117,7 +117,7 @@ def _leaf(label: str, leaf: Any) -> Any:
     )
 
 
-def _require_one_index(given: dict[str, PyTree]) -> None:
+def require_one_index(given: dict[str, PyTree]) -> None:
     """Rows are matched by position, which is not what differing pandas indexes mean."""
     is_pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
     leaves = jax.tree.leaves_with_path(given, is_leaf=_is_plain_list)
@@ -136,25 +136,25 @@ def _is_plain_list(node: object) -> bool:
     return isinstance(node, list) and bool(node) and isinstance(node[0], Number | list)
 
 
-def read_weights(weights: Any, n: int) -> Array:
+def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
     """One weight for each of `n` observations. Traced values are checked as they are used."""
     array = as_arrays(list(weights) if isinstance(weights, tuple) else weights)
     if isinstance(array, Unusable):
-        raise DataError(f"weights {array.reason}.", array.rows)
-    if getattr(array, "shape", None) != (n,) or jnp.iscomplexobj(array):
+        raise DataError(f"{name} {array.reason}.", array.rows)
+    shape: Any = getattr(array, "shape", ())
+    if len(shape) != 1 or n not in (None, shape[0]) or jnp.iscomplexobj(array):
         found = f"shape {array.shape}" if hasattr(array, "shape") else f"a {type(array).__name__}"
-        raise DataError(
-            f"weights must hold one real number for each of the {n:,} rows, but got {found}."
-        )
+        rows = "row" if n is None else f"of the {n:,} rows"
+        raise DataError(f"{name} must hold one real number for each {rows}, but got {found}.")
     if is_traced(array):
         return array
     array = np.asarray(array)
     if not (array.min() >= 0 and array.max() < np.inf):
-        rows = np.flatnonzero(~valid_weights(array))
+        invalid = np.flatnonzero(~valid_weights(array))
         raise DataError(
-            f"weights are negative, infinite or missing in {name_rows(rows)}. "
+            f"{name} are negative, infinite or missing in {name_rows(invalid)}. "
             "A weight counts how often a row occurs: use 0 to leave a row out.",
-            rows,
+            invalid,
         )
     return array
 

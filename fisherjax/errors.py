@@ -1,6 +1,7 @@
 """What fisherjax raises. Every message names a cause and a remedy."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -36,6 +37,20 @@ class DerivativeError(FisherError):
 
 class MatrixError(FisherError):
     """The matrix is not one for which the question has an answer."""
+
+
+class FitError(FisherError):
+    """No maximum was found. `params` holds the last iterate, and `loglik` the value there."""
+
+    def __init__(
+        self, message: str, rows: ArrayLike = (), params: Any = None, loglik: float = np.nan
+    ) -> None:
+        super().__init__(message, rows)
+        self.params, self.loglik = params, loglik
+
+
+class InferenceError(FisherError):
+    """This covariance, interval or test would not be valid for this fit."""
 
 
 class PrecisionError(FisherError):

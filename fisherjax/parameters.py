@@ -1,12 +1,11 @@
 """Parameter pytrees as flat vectors with names."""
 
-import difflib
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from numbers import Number
 from typing import Any
 
@@ -14,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, leaf_name
+from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, leaf_name, namespace
 from fisherjax.errors import ParameterError, listing
 
 Shape = tuple[int, ...]
@@ -42,9 +41,13 @@ class Layout:
         """The pytree that holds `flat`, whose leading batch axes go to every leaf."""
         shapes = tuple(shape for shape in self.shapes if shape is not None)
         if is_traced(flat):
-            pieces = iter(_traced_split(flat, shapes))
-        else:  # on the host, where a new shape compiles nothing
-            pieces = iter(jax.device_put(split(np.asarray(flat), shapes)))
+            return self.holding(_traced_split(flat, shapes))
+        # On the host, where a new shape compiles nothing.
+        return self.holding(jax.device_put(split(np.asarray(flat), shapes)))
+
+    def holding(self, leaves: Sequence[Array]) -> PyTree:
+        """The pytree with these real leaves."""
+        pieces = iter(leaves)
         static = (leaf.array if isinstance(leaf, _StaticArray) else leaf for leaf in self.static)
         return self.treedef.unflatten(next(static if s is None else pieces) for s in self.shapes)
 
@@ -99,10 +102,10 @@ def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
 _traced_split = jax.jit(split, static_argnums=1)  # traced once, not at every call
 
 
-def ravel(params: PyTree, dtype: np.dtype) -> tuple[Array, Layout]:
+def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, Layout]:
     """The real leaves of `params` as one vector, in `ravel_pytree`'s order."""
     paths, treedef = jax.tree.flatten_with_path(as_arrays(params, numbers_only=True))
-    labels = tuple(leaf_name(path, "theta") for path, _ in paths)
+    labels = tuple(leaf_name(path, root) for path, _ in paths)
     leaves = [leaf for _, leaf in paths]
     shapes = tuple(map(_shape, labels, leaves))
     real = [leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None]
@@ -136,12 +139,40 @@ def require_distinct(names: Sequence[str]) -> None:
         raise ParameterError(f"Several parameters are named {listing(repeated)}. Rename them.")
 
 
-def positions(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    """Where each of `wanted` stands in `names`."""
-    position = {name: i for i, name in enumerate(names)}
-    for name in wanted:
-        if name not in position:
-            near = difflib.get_close_matches(name, names)
-            hint = f"Did you mean {listing(near)}?" if near else f"The names are {listing(names)}."
-            raise ParameterError(f"There is no parameter named {name}. {hint}")
-    return [position[name] for name in wanted]
+@dataclass(frozen=True, eq=False)
+class Subset:
+    """The `free` entries of a layout. The others keep their `values`, and have no derivatives."""
+
+    whole: Layout
+    free: np.ndarray
+    values: Array
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(compress(self.whole.names, self.free))
+
+    def filled(self, theta: Array) -> Array:
+        """The whole vector."""
+        xp = namespace((theta, self.values))
+        return xp.where(self.free, theta[np.cumsum(self.free) - 1], self.values)
+
+    def unravel(self, theta: Array) -> PyTree:
+        if self.free.all() or not is_traced(theta):
+            return self.whole.unravel(theta if self.free.all() else self.filled(theta))
+        shapes = [shape for shape in self.whole.shapes if shape is not None]
+        masks, held = split(self.free, shapes), split(jnp.asarray(self.values), shapes)
+        moving = split(theta, [(int(mask.sum()),) for mask in masks])
+
+        def leaf(mask: np.ndarray, own: jax.Array, fixed: jax.Array) -> jax.Array:
+            if mask.all() or not mask.any():
+                return own.reshape(mask.shape) if mask.all() else fixed
+            # Slices, in which the engine still sees the entries of theta.
+            edges = [0, *np.flatnonzero(np.diff(mask.ravel())) + 1, mask.size]
+            before = np.append(0, np.cumsum(mask))
+            runs = [
+                own[before[a] : before[b]] if mask.flat[a] else fixed.ravel()[a:b]
+                for a, b in pairwise(edges)
+            ]
+            return jnp.concatenate(runs).reshape(mask.shape)
+
+        return self.whole.holding(list(map(leaf, masks, moving, held)))

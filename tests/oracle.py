@@ -97,3 +97,28 @@ def by_differences(f, at, step=1e-3):
         return (f(at + h * unit) - f(at - h * unit)) / (2 * h)
 
     return np.array([(4 * central(u, step) - central(u, 2 * step)) / 3 for u in np.eye(len(at))])
+
+
+def logit_sample(n, seed=0):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(n), rng.normal(size=(n, 2))])
+    return (X @ [0.3, 1, -0.5] + rng.logistic(size=n) > 0).astype(float), X
+
+
+def logit_estimate(y, X, weights=1):
+    """By iteratively reweighted least squares."""
+    beta = np.zeros(X.shape[1])
+    for _ in range(15):
+        score = X.T @ (weights * (y - 1 / (1 + np.exp(-X @ beta))))
+        beta += np.linalg.solve(logit_information(beta, X, weights), score)
+    return beta
+
+
+def normal(params, y, x):
+    return jax.scipy.stats.norm.logpdf(y, x @ params["beta"], params["sigma"])
+
+
+def least_squares(y, X):
+    """The coefficients, and the maximum-likelihood noise level."""
+    beta = np.linalg.lstsq(X, y)[0]
+    return beta, np.mean((y - X @ beta) ** 2) ** 0.5

@@ -37,7 +37,7 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
 
 def test_imports_point_down():
     layers = (
-        "errors precision arrays parameters data engine integration support models matrix "
+        "errors progress precision arrays parameters names data engine integration support models matrix "
         "information inference validity"
     )
     rank = {name: i for i, name in enumerate(layers.split())}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ class Curvature(NamedTuple):
     within: jax.Array  # (rows, m, m)
     across: jax.Array  # (rows, m, d)
     direct: list[jax.Array]  # the panels of a (d, d) matrix, summed over the rows
+    sums: Any = None  # whatever else is summed
 
 
 class Blocks(NamedTuple):
@@ -27,6 +28,7 @@ class Blocks(NamedTuple):
     direct: list[jax.Array]
     border: jax.Array | None  # look-ups against the dense columns
     table: jax.Array | None  # look-ups against look-ups
+    sums: Any
 
 
 class _Factor(NamedTuple):
@@ -138,7 +140,7 @@ def accumulate(
     cut: Cut, design: Design, curvature: Curvature, size: int, total: Blocks | None
 ) -> Blocks:
     """`total` plus one chunk, for a matrix with `size` rows."""
-    factors, (W, across, direct) = _factors(cut, design), curvature
+    factors, (W, across, direct, sums) = _factors(cut, design), curvature
 
     def against(entries: slice, others: Sequence[_Factor]) -> jax.Array:
         return jnp.concatenate([*(f.right(W[:, entries]) for f in others), across[:, entries]], 2)
@@ -147,18 +149,19 @@ def accumulate(
     upper = [f.left(against(f.entries, factors[i + 1 :])) for i, f in enumerate(factors)]
     if total is not None:
         diagonal, upper, direct = jax.tree.map(jnp.add, (diagonal, upper, direct), total[:3])
+        sums = jax.tree.map(jnp.add, sums, total.sums)
     if design.sparse is None or design.slots is None:
-        return Blocks(diagonal, upper, direct, None, None)
+        return Blocks(diagonal, upper, direct, None, None, sums)
 
     V, slots = design.sparse, design.slots
     sides = products(V.mT, against(slice(None), factors))
     pairs = products(V.mT, products(W, V))
-    border, table = (None, None) if total is None else total[3:]
+    border, table = (None, None) if total is None else total[3:5]
     if border is None or table is None:
         border, table = jnp.zeros((size, sides.shape[2]), W.dtype), jnp.zeros((size, size), W.dtype)
     border = border.at[slots].add(sides, mode="drop")
     table = table.at[slots[:, :, None], slots[:, None]].add((pairs + pairs.mT) / 2, mode="drop")
-    return Blocks(diagonal, upper, direct, border, table)
+    return Blocks(diagonal, upper, direct, border, table, sums)
 
 
 def assemble(total: Blocks, slots: jax.Array, size: int) -> jax.Array:

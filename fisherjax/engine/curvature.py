@@ -31,8 +31,8 @@ class Factor(NamedTuple):
     direct: jax.Array  # (rows, r, d)
 
 
-def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
-    """w s sᵀ, for each row's score s."""
+def outer_products(cut: Cut, modes: Modes, local: Local, bordered: bool) -> Curvature:
+    """w s sᵀ, for each row's score s. If `bordered`, -w s follows as a last direct column."""
     shared, data, etas, weights = local
     at, n = cut.direct_values(shared), len(weights)
 
@@ -50,6 +50,8 @@ def outer_products(cut: Cut, modes: Modes, local: Local) -> Curvature:
     else:
         in_etas, in_direct = jax.vmap(gradient, axis_size=n)(etas, data)
         slopes, direct = _join(cut, in_etas, n), _join(cut, in_direct, n)
+    if bordered:
+        direct = jnp.pad(direct, ((0, 0), (0, 1)), constant_values=-1)
     scores = Factor(slopes[:, None], direct[:, None])
     return from_factors(scores, scores, weights.ravel())
 
@@ -62,8 +64,10 @@ def from_factors(left: Factor, right: Factor, weights: jax.Array) -> Curvature:
     return Curvature(products(etas.mT, right.etas), products(etas.mT, right.direct), own)
 
 
-def minus_hessians(cut: Cut, modes: Modes, local: Local, shape: ChunkShape) -> Curvature:
-    """-w H, for each row's Hessian H. For the chain rule, -w s follows as a last direct column.
+def minus_hessians(
+    cut: Cut, modes: Modes, local: Local, shape: ChunkShape, bordered: bool
+) -> Curvature:
+    """-w H, for each row's Hessian H. If `bordered`, -w s follows as a last direct column.
 
     Rows do not interact, so one derivative along a predictor serves all of them at once.
     """
@@ -98,7 +102,7 @@ def minus_hessians(cut: Cut, modes: Modes, local: Local, shape: ChunkShape) -> C
     else:
         own, common = over_basis(column, m + d, weights.dtype, shape.columns)
     within, across, direct = own[:m].transpose(1, 2, 0), own[m:].transpose(1, 2, 0), common[m:]
-    if cut.chained:
+    if bordered:
         across = jnp.concatenate([across, _join(cut, slope[0], n)[:, :, None]], axis=2)
         direct = jnp.pad(jnp.column_stack([direct, _join(cut, slope[1])]), ((0, 1), (0, 0)))
     return Curvature(within, across, [direct])

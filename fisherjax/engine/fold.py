@@ -50,18 +50,35 @@ class Job(Protocol):
     def finish(self, shared: PyTree, state: PyTree) -> PyTree: ...
 
 
-def fold(job: Job, arguments: PyTree, rows: PyTree, n: int) -> PyTree:
-    """Run `job` over the `n` rows of each array in `rows`."""
-    compiled = _compiled(job)
-    lanes = _count_lanes(job, arguments, rows, n)
+class Plan(NamedTuple):
+    """How many threads feed blocks from the host, and the rows in a block. With none, XLA loops."""
+
+    lanes: int = 0
+    block: int = 0
+
+
+def fold(job: Job, arguments: PyTree, rows: PyTree, n: int, plan: Plan | None = None) -> PyTree:
+    """Run `job` over the `n` rows of each array in `rows`.
+
+    Under the `plan` of a larger data set, it reuses that compiled code. The arrays must then hold a
+    block or more, of which only the first `n` rows count.
+    """
+    compiled, plan = _compiled(job), plan or make_plan(job, arguments, rows, n)
     # Inside `jit`, even a result of concrete arguments is traced.
-    if lanes and not is_traced(shared := compiled.prepare(arguments)):
-        return _in_lanes(job, shared, jax.tree.map(np.asarray, rows), n, lanes)
+    if plan.lanes and not is_traced((rows, shared := compiled.prepare(arguments))):
+        return _in_lanes(job, shared, jax.tree.map(np.asarray, rows), n, plan)
     return compiled.whole(n, arguments, rows)
 
 
+def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
+    if not (lanes := _count_lanes(job, arguments, rows, n)):
+        return Plan()
+    size = job.chunk_rows(alone=False)
+    chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
+    return Plan(lanes, size << (chunks.bit_length() - 1))
+
+
 def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
-    """How many threads should feed blocks from the host. With 0, the fold is one program."""
     on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
     leaves = jax.tree.leaves(rows)
     on_host &= all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)  # NumPy has no PRNG keys
@@ -115,16 +132,14 @@ def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
     return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))
 
 
-def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, lanes: int) -> PyTree:
+def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyTree:
     """The fold on a CPU, with one thread and one run of rows for each core.
 
     XLA runs a loop of cache-sized steps on one core. Blocks of a fixed size also bound the copy
     that JAX makes of NumPy data, and serve any number of rows without compiling again.
     """
-    compiled, size = _compiled(job), job.chunk_rows(alone=False)
+    compiled, (lanes, length) = _compiled(job), plan
     states = [compiled.start(shared) for _ in range(lanes)]
-    chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
-    length = size << (chunks.bit_length() - 1)
     # Edges at multiples of 64 rows keep a block aligned, so that JAX can read it in place.
     edges = [
         n * lane // lanes // 64 * 64 if n > 4096 else n * lane // lanes for lane in range(lanes)
@@ -137,7 +152,7 @@ def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, lanes: int) -> PyT
             for first in range(*run, length):
                 if stop.is_set():
                     break
-                offset = min(first, n - length)
+                offset = max(0, min(first, n - length))
                 block = jax.tree.map(lambda leaf, at=offset: leaf[at : at + length], rows)
                 span = np.array([first - offset, min(run[1] - offset, length), offset])
                 state, latest = compiled.advance(shared, state, block, span)

@@ -14,7 +14,7 @@ from fisherjax.engine.curvature import Local, minus_hessians, outer_products
 from fisherjax.engine.cut import Design, Shared
 from fisherjax.engine.fold import Chunk
 from fisherjax.engine.fusion import computed_once
-from fisherjax.engine.passes import Arguments, Flags, Pass
+from fisherjax.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
 
@@ -70,19 +70,10 @@ class Information(Pass):
 
     def step(self, prepared: Prepared, state: PyTree, chunk: Chunk) -> PyTree:
         (shared, filler, _), (total, flags), (data, given) = prepared, state, chunk.rows
-        n, shape = len(chunk.mask), self.likelihood.value.shape
-        keep = chunk.mask
         if given is not None:
             flags = flags.including(~valid_weights(given))
-        if filler is not None:
-            drop = self._unusable(shared, data, given == 0)
-            data = jax.vmap(lambda d, row: jax.tree.map(partial(jnp.where, d), filler, row))(
-                drop, data
-            )
-            keep &= ~drop
-        weights = jnp.where(keep.reshape(n, *[1] * len(shape)), 1 if given is None else given, 0)
-        weights = jnp.broadcast_to(weights, (n, *shape)).astype(self.dtype)
-
+        drop = None if filler is None else self._unusable(shared, data, given == 0)
+        (data, weights), n = counted(self, filler, chunk, drop), len(chunk.mask)
         etas, design = self._local(shared, data, n)
         curvature, flags = self.curvature(prepared, Local(shared, data, etas, weights), flags)
         if self.cut.etas and self._is_costly:
@@ -93,43 +84,48 @@ class Information(Pass):
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         flags = self.tested(local, flags, {})
         if self.order == 1:
-            return outer_products(self.cut, self.modes, local), flags
-        return minus_hessians(self.cut, self.modes, local, self._shape(alone=False)), flags
+            return outer_products(self.cut, self.modes, local, self._bordered), flags
+        shape = self._shape(alone=False)
+        return minus_hessians(self.cut, self.modes, local, shape, self._bordered), flags
 
     def tested(self, local: Local, flags: Flags, known: dict[Var, jax.Array]) -> Flags:
-        """`flags` after these rows. Values that are `known` for each row are not computed again."""
+        """`flags` after these rows."""
+        tests = self.likelihood.faulty, self.likelihood.doubtful
+        return flags.including(*(self.test(program, local, known) for program in tests))
 
-        def test(program: Program, values: list[Any], row: list[Any]) -> jax.Array:
+    def test(self, program: Program, local: Local, known: dict[Var, jax.Array]) -> jax.Array:
+        """For each row. The values that are `known` for each row are not computed again."""
+
+        def one(values: list[Any], row: list[Any]) -> jax.Array:
             given = dict(zip((*self.cut.etas, *known), values, strict=True))
             return self.cut.evaluate(program, local.shared, given, row)
 
-        values, n = [*local.etas, *known.values()], len(local.weights)
-        tests = self.likelihood.faulty, self.likelihood.doubtful
-        return flags.including(
-            *(
-                jax.vmap(partial(test, program), axis_size=n)(values, local.data)
-                for program in tests
-            )
-        )
+        values = [*local.etas, *known.values()]
+        return jax.vmap(one, axis_size=len(local.weights))(values, local.data)
 
     @property
     def _is_costly(self) -> bool:
         return self.cut.width > 6
 
-    def finish(self, prepared: Prepared, state: PyTree) -> tuple[jax.Array, Flags]:
-        shared, (total, flags), cut = prepared.shared, state, self.cut
+    def finish(self, prepared: Prepared, state: PyTree) -> PyTree:
+        matrix, _ = self.assembled(prepared.shared, state[0])
+        return matrix, state[1].including(~jnp.isfinite(matrix))
+
+    def assembled(self, shared: Shared, total: Blocks) -> tuple[jax.Array, jax.Array]:
+        """The matrix in theta, and if it is bordered, the gradient."""
+        cut = self.cut
         slots = cut.dense_slots(shared)
         slots = jnp.append(slots, cut.size) if self._bordered else slots
-        matrix = assemble(total, slots, self._size)
-        if cut.chained:
-            inner, gradient = matrix[: cut.size, : cut.size], matrix[: cut.size, -1]
-            before = partial(cut.before, consts=shared.consts)
-            times_jacobian = self.modes.pullback(before, shared.theta)
-            matrix = times_jacobian(times_jacobian(inner).T)
-            if self._bordered:
-                matrix += self.modes.hessian(lambda theta: gradient @ before(theta), shared.theta)
-            matrix = (matrix + matrix.T) / 2
-        return matrix, flags.including(~jnp.isfinite(matrix))
+        whole = assemble(total, slots, self._size)
+        matrix, gradient = whole[: cut.size, : cut.size], whole[: cut.size, -1]
+        if not cut.chained:
+            return matrix, gradient
+        before = partial(cut.before, consts=shared.consts)
+        times_jacobian = self.modes.pullback(before, shared.theta)
+        matrix = times_jacobian(times_jacobian(matrix).T)
+        if self.order == 2:
+            matrix += self.modes.hessian(lambda theta: gradient @ before(theta), shared.theta)
+        return (matrix + matrix.T) / 2, times_jacobian(gradient[None])[0]
 
     def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
         return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
@@ -152,4 +148,4 @@ def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:
     """XLA would otherwise compute each row's W again for every column of X that it multiplies."""
     rows_last = [W.transpose(1, 2, 0) for W in (curvature.within, curvature.across)]
     within, across = (W.transpose(2, 0, 1) for W in computed_once(rows_last, chunk.start))
-    return Curvature(within, across, curvature.direct)
+    return curvature._replace(within=within, across=across)

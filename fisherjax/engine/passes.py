@@ -1,6 +1,7 @@
 """What all passes of a likelihood over data have in common."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -71,6 +72,17 @@ class Pass:
 
     def finish(self, shared: PyTree, state: PyTree) -> PyTree:
         return state
+
+
+def counted(job: Pass, filler: list[Any] | None, chunk: Chunk, drop: Any = None) -> Rows:
+    """A chunk with explicit weights. The filler replaces the rows to `drop`: those of weight 0."""
+    (data, given), keep, shape = chunk.rows, chunk.mask, job.likelihood.value.shape
+    if filler is not None:
+        drop = given == 0 if drop is None else drop
+        data = jax.vmap(lambda d, row: jax.tree.map(partial(jnp.where, d), filler, row))(drop, data)
+        keep &= ~drop
+    weights = jnp.where(keep.reshape(-1, *[1] * len(shape)), 1 if given is None else given, 0)
+    return Rows(data, jnp.broadcast_to(weights, (len(keep), *shape)).astype(job.dtype))
 
 
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy import special
 
 from fisherjax.engine.branches import guard
 from fisherjax.engine.indices import check_indices, from_data
@@ -16,6 +17,8 @@ from fisherjax.engine.primitives import SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.rules import RULES
 
+Repair: TypeAlias = Callable[[Program, Sequence[Var], Sequence[Var], np.dtype], Program]
+_POLES = {"xlogy": 0, "xlog1py": -1}
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b, _: a + b,
     "sub": lambda a, b, _: a - b,
@@ -24,6 +27,30 @@ _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "square": lambda a, _: a * a,
     "integer_pow": lambda a, params: a ** params["y"],
 }
+
+
+def repair_observed(
+    program: Program, parameters: Sequence[Var], data: Sequence[Var], dtype: np.dtype
+) -> Program:
+    """Also let 0 log 0 have no derivative, as when a probability has been rounded to 0 or 1.
+
+    Not in an expectation: there the outcomes that have become impossible may hold information.
+    """
+    active = program.active(parameters)
+
+    def flattened(op: Op) -> Op:
+        if op.name not in _POLES or op.inputs[0] in active:
+            return op
+
+        def run(count: Any, p: Any) -> Sequence[Any]:
+            at_pole = jnp.abs(p - _POLES[op.name]) < jnp.finfo(p.dtype).tiny ** (1 / 3)
+            moved = jnp.where((count == 0) & at_pole, 1, p)
+            return [getattr(special, op.name)(count, moved)]
+
+        return dataclasses.replace(op, run=run)
+
+    program = dataclasses.replace(program, ops=tuple(map(flattened, program.ops)))
+    return repair(program, parameters, data, dtype)
 
 
 def repair(

@@ -24,7 +24,7 @@ def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
     wrapped = jax.custom_jvp(lambda *inputs: f(*inputs))
 
     def jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
-        moving = [i for i, tangent in enumerate(tangents) if _moves(tangent)]
+        moving = [i for i, tangent in enumerate(tangents) if moves(tangent)]
         if not moving:
             results = wrapped(*inputs)
             return results, zero_from_primal(results, symbolic_zeros=True)
@@ -47,7 +47,7 @@ def if_moved(require: Callable[[], object], value: jax.Array) -> jax.Array:
     same = jax.custom_jvp(lambda v: v)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        if _moves(tangents[0]):
+        if moves(tangents[0]):
             require()
         return primals[0], tangents[0]
 
@@ -55,7 +55,7 @@ def if_moved(require: Callable[[], object], value: jax.Array) -> jax.Array:
     return same(value)
 
 
-def _moves(tangent: Any) -> bool:
+def moves(tangent: Any) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 

@@ -1,6 +1,7 @@
-"""The pass that gives each observation's score."""
+"""The passes that give the score of each observation, or of each group of them."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.fold import Chunk
-from fisherjax.engine.passes import Arguments, Flags, Pass, write_rows
+from fisherjax.engine.passes import Arguments, Flags, Pass, counted, write_rows
 from fisherjax.engine.program import total_size
 
 
@@ -35,8 +36,7 @@ class Scores(Pass):
         (theta, consts, _), (buffer, flags) = arguments, state
 
         def score(row: list[Any]) -> tuple[jax.Array, ...]:
-            f = self.likelihood.near(theta, row, consts)
-            slope = self.modes.jacobian(f, theta, self.likelihood.value.shape)
+            slope = _score(self, arguments, row)
             # A sum is not finite if a term is not, and is far cheaper to test.
             finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
             (faulty,) = self.likelihood.faulty(theta, *row, *consts)
@@ -47,3 +47,30 @@ class Scores(Pass):
 
     def finish(self, arguments: Arguments, state: PyTree) -> tuple[jax.Array, Flags]:
         return state[0].reshape(-1, arguments.theta.size), state[1]
+
+
+@dataclass(frozen=True)
+class GroupScores(Pass):
+    """Gives the weighted scores, summed within groups. Rows are `(Rows, [ids, ...])`."""
+
+    sizes: tuple[int, ...]  # the number of groups, for each array of ids
+
+    def chunk_rows(self, alone: bool) -> int:
+        p = self.likelihood.theta.size
+        width = self.cut.width * (1 if self.modes.reverse else p)
+        return max(1, (1 << 18) // (p + width + total_size(self.likelihood.data)))
+
+    def start(self, arguments: Arguments) -> list[jax.Array]:
+        return [jnp.zeros((size, arguments.theta.size), self.dtype) for size in self.sizes]
+
+    def step(self, arguments: Arguments, state: list[jax.Array], chunk: Chunk) -> list[jax.Array]:
+        rows, groups = chunk.rows
+        data, weights = counted(self, arguments.filler, chunk._replace(rows=rows))
+        scores = jax.vmap(partial(_score, self, arguments), axis_size=len(weights))(data)
+        scores *= weights[..., None]
+        return [total.at[ids].add(scores) for total, ids in zip(state, groups, strict=True)]
+
+
+def _score(job: Pass, arguments: Arguments, row: list[Any]) -> jax.Array:
+    f = job.likelihood.near(arguments.theta, row, arguments.consts)
+    return job.modes.jacobian(f, arguments.theta, job.likelihood.value.shape)

@@ -52,12 +52,15 @@ def _summary(count: int, *values: jax.Array) -> jax.Array:
 
 
 def body_of(
-    whole: Likelihood, inputs: Sequence[Var], summary: Callable[..., jax.Array]
+    whole: Likelihood,
+    inputs: Sequence[Var],
+    summary: Callable[..., jax.Array],
+    with_y: bool = False,
 ) -> Likelihood:
     """What leads to `inputs`, with the value `summary(*inputs)`, or NaN for a wrong index."""
     program, value = whole.program, Var((), whole.theta.dtype)
     checks = (op.outputs[0] for op in program.ops if op.name == "outside")
-    flags = [flag for flag in checks if flag not in whole.from_y]
+    flags = [flag for flag in checks if with_y or flag not in whole.from_y]
 
     def run(*values: Any) -> list[jax.Array]:
         values = tuple(map(jnp.asarray, values))
@@ -66,10 +69,11 @@ def body_of(
             total += jnp.where(flag.any(), jnp.nan, 0)
         return [total.astype(value.dtype)]
 
-    data = tuple(var for var in whole.data if var not in whole.responses)
+    skip = 0 if with_y else len(whole.responses)
+    data = whole.data[skip:]
     ops = (*program.ops, Op("summary", run, (*inputs, *flags), (value,)))
     part = replace(program, ops=ops).part((whole.theta, *data, *whole.consts), [value])
-    return Likelihood(part, whole.theta, data, whole.consts, whole.read[len(whole.responses) :], ())
+    return Likelihood(part, whole.theta, data, whole.consts, whole.read[skip:], ())
 
 
 @lru_cache(maxsize=128)

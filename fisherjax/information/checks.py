@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import is_traced, nan_unless
+from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
 from fisherjax.engine.differences import Differences, Line, natural_scale
 from fisherjax.engine.kinks import kinked, may_have_kinks
@@ -28,26 +28,34 @@ def checked_scores(problem: Problem, scores: jax.Array, flags: Flags) -> jax.Arr
 def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags) -> jax.Array:
     direct = not is_traced((matrix, flags))
     problem = constant(problem)
-    likelihood, information = problem.likelihood, per_observation(problem, matrix)
+    information = per_observation(problem, matrix)
     if direct and flags.failed:
         raise not_finite(problem, order, ~np.isfinite(np.asarray(information)))
     absent = find_cancelled(problem, order, information, lambda: sample(problem, 16))
     if absent is not None:
         matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
     wrong = disagrees(problem, order, lambda: information, flags, direct)
-    if order == 2 and may_have_kinks(likelihood):
-        jumps = kinked(likelihood, problem.theta, problem.consts, information, sample(problem, 256))
-        if not direct:
-            wrong |= jumps.any()
-        elif np.asarray(jumps).any():
-            raise has_kinks(problem, np.asarray(jumps))
-    return matrix if direct else nan_unless(~(flags.failed | wrong), matrix)
+    jumps = find_kinks(problem, information) if order == 2 else np.zeros(0, bool)
+    if direct and jumps.any():
+        raise has_kinks(problem, np.asarray(jumps))
+    return matrix if direct else nan_unless(~(flags.failed | wrong | jumps.any()), matrix)
 
 
-def per_observation(problem: Problem, matrix: jax.Array) -> jax.Array:
+def find_kinks(problem: Problem, information: Array) -> Array:
+    """Which scores have jumps that the Hessian misses."""
+    likelihood = problem.likelihood
+    if not may_have_kinks(likelihood):
+        return np.zeros(problem.theta.size, bool)
+    jumps = kinked(likelihood, problem.theta, problem.consts, information, sample(problem, 256))
+    return namespace(jumps).asarray(jumps)
+
+
+def per_observation(problem: Problem, matrix: Array) -> Any:
     """The diagonal of the information in an average observation."""
     weights = problem.rows.weights
-    return _mean_diagonal(matrix, problem.observations if weights is None else weights.sum())
+    count = problem.observations if weights is None else weights.sum()
+    xp = namespace((matrix, count))
+    return frozen((xp.diagonal(matrix) / xp.where(count > 0, count, 1)).astype(matrix.dtype))
 
 
 def find_cancelled(
@@ -78,12 +86,6 @@ def disagrees(
 
 
 @jax.jit
-def _mean_diagonal(matrix: jax.Array, count: Any) -> jax.Array:
-    mean = jnp.diagonal(matrix) / jnp.where(count > 0, count, 1)
-    return jax.lax.stop_gradient(mean.astype(matrix.dtype))
-
-
-@jax.jit
 def _mean_squares(scores: jax.Array) -> jax.Array:
     """From about a thousand rows: it only sets the step of a finite difference."""
     return jax.lax.stop_gradient(jnp.mean(scores[:: max(1, len(scores) // 1000)] ** 2, axis=0))
@@ -91,10 +93,7 @@ def _mean_squares(scores: jax.Array) -> jax.Array:
 
 def constant(problem: Problem) -> Problem:
     """The checks hold loops that cannot be differentiated, and need not be."""
-    theta, consts, rows = jax.tree.map(
-        lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v,
-        (problem.theta, problem.consts, problem.rows),
-    )
+    theta, consts, rows = frozen((problem.theta, problem.consts, problem.rows))
     return replace(problem, theta=theta, consts=consts, rows=rows)
 
 

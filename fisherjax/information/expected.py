@@ -12,10 +12,10 @@ from fisherjax.information.expectation.closed_form import closed_form
 from fisherjax.information.expectation.integral import integral
 from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.simulation import simulate
-from fisherjax.information.problem import gather
+from fisherjax.information.problem import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.gaussian import Gaussian
-from fisherjax.models.model import ModelLike, as_model
+from fisherjax.models.model import Model, ModelLike, as_model
 
 
 def expected(
@@ -55,12 +55,16 @@ def expected(
             "The expected information of a joint model is that of its whole data set, and takes "
             "no weights. For n such data sets, use n * F."
         )
-    error = None
-    if isinstance(model, Gaussian):
-        matrix = closed_form(model, given)
-    elif bound := bind_support(model, given):
-        matrix = integral(*bound, look_nearby=not model.normalized)
-    else:
+    matrix, error = exactly(model, given), None
+    if matrix is None:
         totals = simulate(model, given, key, draws)
         matrix, error = totals.matrix, jnp.sqrt(jax.lax.stop_gradient(totals.variance))
     return evaluated_at(matrix, given.theta, given.layout, error)
+
+
+def exactly(model: Model, given: Given) -> jax.Array | None:
+    """The expected information, or None if it would have to be simulated."""
+    if isinstance(model, Gaussian):
+        return closed_form(model, given)
+    bound = bind_support(model, given)
+    return bound and integral(*bound, look_nearby=not model.normalized)

@@ -69,7 +69,8 @@ def observed(
         FisherError: If the result cannot be right. Under `jit`, `vmap` or `grad`, a fault that
             depends on values gives NaN instead.
     """
-    return _information(bind(model, params, y, x, weights, dtype), order=2)
+    problem = bind(model, params, y, x, weights, dtype)
+    return evaluated_at(information(problem, order=2), problem.theta, problem.layout)
 
 
 def empirical(
@@ -87,14 +88,13 @@ def empirical(
     only near the estimate of a well-specified model. The arguments are those of `observed`.
     """
     problem = bind(model, params, y, x, weights, dtype)
-    problem.require_observations("outer products of scores")
-    return _information(problem, order=1)
+    return evaluated_at(information(problem, order=1), problem.theta, problem.layout)
 
 
-def _information(problem: Problem, order: int) -> Fisher:
+def information(problem: Problem, order: int) -> jax.Array:
+    """The checked sum of outer products of scores if `order` is 1, and of minus Hessians if 2."""
+    if order == 1:
+        problem.require_observations("outer products of scores")
     problem.require_room()
-    unroll = problem.n > 20_000 or is_traced((problem.theta, problem.rows))
-    job = Information(problem.likelihood, order, is_traced(problem.rows.weights), unroll)
-    matrix, flags = problem.fold(job, problem.arguments())
-    matrix = checked_matrix(problem, order, matrix, flags)
-    return evaluated_at(matrix, problem.theta, problem.layout)
+    job = Information(problem.likelihood, order, is_traced(problem.rows.weights), problem.unrolls)
+    return checked_matrix(problem, order, *problem.fold(job, problem.arguments()))

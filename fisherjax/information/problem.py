@@ -15,12 +15,13 @@ from fisherjax.data import Data, read, read_weights
 from fisherjax.engine.fold import Job, fold
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Rows
+from fisherjax.engine.repairs import Repair, repair, repair_observed
 from fisherjax.engine.sizes import require_room
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.models.calling import contributions, only_a_total
 from fisherjax.models.model import Joint, Model, ModelLike, as_model
-from fisherjax.parameters import Layout, ravel
+from fisherjax.parameters import Layout, Subset, ravel
 from fisherjax.precision import widened, working_dtype
 
 
@@ -29,7 +30,7 @@ class Problem:
     """A joint model is a single row, which holds the whole data set."""
 
     likelihood: Likelihood
-    layout: Layout
+    layout: Layout | Subset
     theta: Array
     consts: list[Any]
     rows: Rows
@@ -40,6 +41,11 @@ class Problem:
     @property
     def observations(self) -> int:
         return self.n * self.likelihood.value.size
+
+    @property
+    def unrolls(self) -> bool:
+        """Whether the work may be enough to repay a longer compilation."""
+        return self.n > 20_000 or is_traced((self.theta, self.rows))
 
     def fold(self, job: Job, arguments: PyTree) -> PyTree:
         return fold(job, arguments, self.rows, self.n)
@@ -68,7 +74,7 @@ class Given:
     """The arguments of a call, checked."""
 
     theta: Array
-    layout: Layout
+    layout: Layout | Subset
     data: Data
     n: int
     weights: Any
@@ -79,7 +85,7 @@ class Given:
         fn: Callable[..., Any],
         owners: Sequence[Callable[..., Any]],
         unseen: Sequence[jax.ShapeDtypeStruct] = (),
-        repairs: bool = True,
+        repairs: Repair | None = repair,
     ) -> Problem:
         """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows."""
         data, working, skip = self.data, self.theta.dtype, len(unseen)
@@ -131,7 +137,10 @@ def bind(
 ) -> Problem:
     """The problem of data that were observed."""
     model = as_model(model)
-    given = gather(model, params, y, x, weights, dtype)
+    return bind_given(model, gather(model, params, y, x, weights, dtype), weights)
+
+
+def bind_given(model: Model, given: Given, weights: Any) -> Problem:
     if not any(math.prod(leaf.shape) for leaf in given.data.leaves):
         raise DataError("The data have no rows. Pass at least one observation.")
 
@@ -139,7 +148,7 @@ def bind(
         value = (model.terms if given.joint else model.value)(*arguments).astype(given.theta.dtype)
         return contributions(value, weights) if given.joint else value
 
-    problem = given.trace(loglik, model.sources)
+    problem = given.trace(loglik, model.sources, repairs=repair_observed)
     if weights is None or not given.joint:
         return problem
     weights = read_weights(weights, problem.likelihood.value.size)[None]

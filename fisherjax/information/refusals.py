@@ -8,6 +8,7 @@ from fisherjax.engine.differences import Differences, Line
 from fisherjax.engine.faults import Faults, Located
 from fisherjax.errors import DataError, DerivativeError, FisherError, ModelError, listing, name_rows
 from fisherjax.information.problem import Problem
+from fisherjax.names import stem
 
 
 def _locate(problem: Problem, job: Faults | Differences, arguments: PyTree) -> PyTree:
@@ -105,16 +106,13 @@ def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
 
 def _suspected(problem: Problem, job: Differences, line: Line) -> str:
     """The leaves of the parameters that fail when they alone are moved."""
-    layout = problem.layout
-    labels = [a for a, shape in zip(layout.labels, layout.shapes, strict=True) if shape is not None]
-    owner = np.repeat(np.arange(len(labels)), layout.sizes)
-    if len(owner) <= 16:
-        labels, owner = list(layout.names), np.arange(len(owner))
-    scale = np.asarray(line.scale)
+    names, scale = problem.layout.names, np.asarray(line.scale)
+    owner = np.array(names if len(names) <= 16 else list(map(stem, names)))
+    labels = list(dict.fromkeys(owner.tolist()))
     failing = [
         label
-        for i, label in enumerate(labels[:32])
-        if problem.fold(job, line._replace(scale=scale * (owner == i)))
+        for label in labels[:32]
+        if problem.fold(job, line._replace(scale=scale * (owner == label)))
     ]
     return listing(failing or labels)
 

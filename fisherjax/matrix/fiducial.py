@@ -10,7 +10,8 @@ import numpy as np
 
 from fisherjax.arrays import Array, PyTree, as_arrays, is_traced
 from fisherjax.errors import ParameterError, listing
-from fisherjax.parameters import Layout, positions, ravel
+from fisherjax.names import positions
+from fisherjax.parameters import Layout, ravel
 
 _STATIC = {"static": True}
 

@@ -1,6 +1,5 @@
 """A Fisher matrix with named parameters."""
 
-import warnings
 from collections.abc import Iterable, Sequence, Set
 from numbers import Real
 from typing import Any, NoReturn
@@ -11,12 +10,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from fisherjax.arrays import Array, PyTree, is_traced, nan_unless
-from fisherjax.errors import MatrixError, ParameterError, SingularWarning, listing
+from fisherjax.errors import MatrixError, ParameterError, listing
+from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
-from fisherjax.matrix.inverse import Inverse, invert, null_combinations
-from fisherjax.matrix.table import combination, simulation_note, singular_note, table
-from fisherjax.parameters import Layout, require_distinct
+from fisherjax.matrix.inverse import Inverse, invert
+from fisherjax.matrix.table import simulation_note, singular_note, table
+from fisherjax.parameters import Layout, Subset, require_distinct
 from fisherjax.precision import working_dtype
 
 Children = tuple[jax.Array, Fiducial, jax.Array | None]
@@ -107,15 +107,15 @@ class Fisher:
         Raises:
             MatrixError: If the matrix is indefinite. Under `jit` or `vmap` the result is NaN.
         """
-        return self._summary("covariance")
+        return jax.device_put(self._inverse().covariance())
 
     def stderr(self) -> PyTree:
         """The square roots of the diagonal of `covariance`, shaped like `params`."""
-        return self._at.shaped(self._summary("stderr"))
+        return self._at.shaped(self._inverse().stderr())
 
     def correlation(self) -> jax.Array:
         """`covariance` scaled to a unit diagonal, with NaN for undetermined parameters."""
-        return self._summary("correlation")
+        return jax.device_put(self._inverse().correlation())
 
     def degeneracies(self) -> list[Any]:
         """The directions along which the parameters can move without the data noticing.
@@ -128,56 +128,15 @@ class Fisher:
                 "degeneracies() returns a list whose length depends on the values. Call it outside "
                 "jit, vmap and grad; inside them, stderr() is inf for undetermined parameters."
             )
-        _, inverse = self._on_host()
-        self._require_covariance(inverse)
+        inverse = invert(self._matrix, self._rounding)
+        require_covariance(self._at.names, inverse)
+        return directions(self._at.names, inverse)
 
-        def directions(item: Inverse) -> Any:
-            if item.finite.ndim:
-                return [directions(_item(item, i)) for i in range(len(item.finite))]
-            return self._directions(item) if item.finite else None
-
-        return directions(inverse)
-
-    def _on_host(self) -> tuple[np.ndarray, Inverse]:
-        with jax.ensure_compile_time_eval():  # a concrete matrix may be printed inside `jit`
-            return jax.device_get(invert(self._matrix, "stderr", self._rounding))
-
-    def _directions(self, inverse: Inverse) -> list[dict[str, float]]:
-        return [self._terms(vector) for vector in null_combinations(inverse)]
-
-    def _terms(self, vector: np.ndarray) -> dict[str, float]:
-        return {self._at.names[i]: float(vector[i]) for i in np.flatnonzero(vector)}
-
-    def _summary(self, kind: str) -> jax.Array:
-        result, inverse = invert(self._matrix, kind, self._rounding)
-        if not is_traced(inverse):
-            self._require_covariance(inverse)
-            singular = np.asarray(np.any(np.asarray(inverse.undetermined), axis=-1))
-            if singular.any():
-                place, item = _first(singular, inverse)
-                message = place + singular_note(self._directions(item))
-                warnings.warn(message, SingularWarning, stacklevel=3)
-        return result
-
-    def _require_covariance(self, inverse: Inverse) -> None:
-        # In a batch, NaN marks an item that has already failed, and must not spoil the others.
-        if not inverse.finite.ndim and not inverse.finite:
-            raise MatrixError(
-                "The matrix is not finite. If it comes from jit or vmap, the call there failed: "
-                "repeat it directly to see why."
-            )
-        if np.asarray(inverse.indefinite).any():
-            place, item = _first(np.asarray(inverse.indefinite), inverse)
-            step = np.where(
-                abs(item.least) > abs(item.least).max() / 10, item.least * item.scale, 0
-            )
-            direction = combination(self._terms(step / step[np.argmax(abs(item.least))]))
-            raise MatrixError(
-                f"{place}The matrix is indefinite, so it has no covariance: the information is "
-                f"negative along about ({direction}). Observed information is positive only near a "
-                "maximum of the log-likelihood. Evaluate it at the estimate, and check that the "
-                "function is not minus the log-likelihood."
-            )
+    def _inverse(self) -> Inverse:
+        inverse = invert(self._matrix, self._rounding)
+        require_covariance(self._at.names, inverse)
+        warn_if_singular(self._at.names, inverse)
+        return inverse
 
     def __add__(self, other: "Fisher | int") -> "Fisher":
         """The information of two independent experiments, aligned by name over the union."""
@@ -222,27 +181,30 @@ class Fisher:
             return f"{title}: {listing(names)}"
         if self._matrix.ndim != 2:
             return f"{title}, in a batch of shape {self._matrix.shape[:-2]}: {listing(names)}"
-        stderr, inverse = self._on_host()
+        inverse = invert(self._matrix, self._rounding)
         columns = {}
         if len(self._at.missing) < len(names):
             missing = [name in self._at.missing for name in names]
             columns["value"] = np.where(missing, np.nan, self._at.values)
         try:
-            self._require_covariance(inverse)
+            require_covariance(names, inverse)
         except MatrixError as error:
             return "\n".join([title, table(names, columns), str(error)])
-        notes = [singular_note(self._directions(inverse))] if inverse.undetermined.any() else []
+        notes = [singular_note(directions(names, inverse))] if inverse.undetermined.any() else []
         if self._mc_error is not None:
             notes.append(simulation_note(np.asarray(self._matrix), np.asarray(self._mc_error)))
-        return "\n".join([title, table(names, columns | {"stderr": stderr}), *notes])
+        return "\n".join([title, table(names, columns | {"stderr": inverse.stderr()}), *notes])
 
 
 def evaluated_at(
-    matrix: jax.Array, theta: Array, layout: Layout, mc_error: jax.Array | None = None
+    matrix: Array, theta: Array, layout: Layout | Subset, mc_error: jax.Array | None = None
 ) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
-    at = Fiducial(theta, layout.names, layout=layout.untraced(), order=layout.names)
-    return _new(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error)
+    at = Fiducial(theta, layout.names)
+    whole = layout.whole if isinstance(layout, Subset) else layout
+    if len(whole.names) == len(at.names):
+        at = Fiducial(theta, at.names, layout=whole.untraced(), order=at.names)
+    return _new(jax.device_put(matrix), at, float(np.finfo(matrix.dtype).eps), mc_error)
 
 
 def _new(
@@ -252,17 +214,6 @@ def _new(
     xp = jnp if is_traced(at) else np
     values = jax.device_put(xp.broadcast_to(at.values, matrix.shape[:-1]))
     return Fisher.tree_unflatten(rounding, (matrix, jax.tree.map(lambda _: values, at), mc_error))
-
-
-def _item(inverse: Inverse, index: Any) -> Inverse:
-    return Inverse(*(np.asarray(part)[index] for part in inverse))
-
-
-def _first(flags: np.ndarray, inverse: Inverse) -> tuple[str, Inverse]:
-    """The first flagged matrix of a batch, and a sentence that says which it is."""
-    index = tuple(np.argwhere(flags)[0].tolist())
-    place = f"At {list(index)} in the batch ({flags.sum():,} such in all): " if index else ""
-    return place, _item(inverse, index)
 
 
 def _require_one_batch(*shapes: tuple[int, ...]) -> None:

@@ -1,13 +1,12 @@
 """The inverse of an information matrix, whatever its units and its rank."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import nan_unless
+from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
 
 # An eigenvalue below this many roundings of the largest is zero. Summing a million rows leaves
 # about a hundred.
@@ -15,80 +14,101 @@ _ROUNDINGS = 1000
 
 
 class Inverse(NamedTuple):
-    """Everything but `scale` describes the matrix scaled to a unit diagonal."""
+    """Everything but `scale` describes the matrix scaled to a unit diagonal. Batch axes lead."""
 
-    scale: jax.Array
-    pseudo: jax.Array  # NaN unless the matrix is finite and has no negative eigenvalue
-    undetermined: jax.Array
-    projector: jax.Array  # onto the null space
-    least: jax.Array  # the eigenvector of the least eigenvalue
-    finite: jax.Array
-    indefinite: jax.Array
+    scale: Any
+    pseudo: Any  # NaN unless the matrix is finite and has no negative eigenvalue
+    undetermined: Any
+    projector: Any  # onto the null space
+    least: Any  # the eigenvector of the least eigenvalue
+    finite: Any
+    indefinite: Any
+
+    @property
+    def generalised(self) -> Array:
+        """An inverse that is finite, and right for whatever the data determine."""
+        return scaled_by(self.scale, self.pseudo)
+
+    @property
+    def rank(self) -> Array:
+        return self.scale.shape[-1] - diagonal(self.projector).sum(axis=-1).round()
+
+    def covariance(self) -> Array:
+        return with_unknowns(self.generalised, self.undetermined)
+
+    def stderr(self) -> Array:
+        return namespace(self).where(self.undetermined, np.inf, self.scale * self._deviations())
+
+    def correlation(self) -> Array:
+        correlation = scaled_by(1 / self._deviations(), self.pseudo)
+        return namespace(self).where(_in_either(self.undetermined), np.nan, correlation)
+
+    def _deviations(self) -> Array:
+        xp = namespace(self)
+        return xp.sqrt(xp.where(self.undetermined, 1, diagonal(self.pseudo)))
 
 
-def _invert(matrix: jax.Array, rounding: float) -> Inverse:
-    finite = jnp.isfinite(matrix).all()
-    diagonal = jnp.abs(jnp.diagonal(matrix))
-    scale = 1 / jnp.sqrt(jnp.where(diagonal > 0, diagonal, 1))
-    scaled = scale[:, None] * matrix * scale
+def diagonal(matrix: Array) -> Array:
+    return matrix.diagonal(axis1=-2, axis2=-1)
+
+
+def scaled_by(scale: Array, matrix: Array) -> Array:
+    return scale[..., :, None] * matrix * scale[..., None, :]
+
+
+def _in_either(flags: Array) -> Array:
+    return flags[..., :, None] | flags[..., None, :]
+
+
+def with_unknowns(covariance: Array, unknown: Array) -> Array:
+    """With infinite variances, and NaN covariances, for the `unknown` quantities."""
+    filler = np.where(np.eye(unknown.shape[-1], dtype=bool), np.inf, np.nan).astype(
+        covariance.dtype
+    )
+    return namespace((covariance, unknown)).where(_in_either(unknown), filler, covariance)
+
+
+def invert(matrix: Array, rounding: float | None = None) -> Inverse:
+    """`rounding` is the relative precision of the entries, if it is not that of their type."""
+    rounding = rounding or float(np.finfo(matrix.dtype).eps)
+    if is_traced(matrix):
+        return _traced(matrix, rounding)
+    with np.errstate(all="ignore"):
+        return _invert(np.asarray(matrix), rounding)
+
+
+def _invert(matrix: Any, rounding: float) -> Inverse:
+    xp, sizes = namespace(matrix), abs(diagonal(matrix))
+    finite = xp.isfinite(matrix).all(axis=(-2, -1))
+    scale = 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
+    scaled = scaled_by(scale, matrix)
 
     # Eigenvectors have no derivative at a repeated eigenvalue, so they only decide the rank.
-    frozen = jax.lax.stop_gradient(jnp.where(finite, scaled, 0))
+    fixed = frozen(xp.where(finite[..., None, None], scaled, 0))
     # Beside a zero on the diagonal, any entry at all makes the matrix indefinite, in any units.
-    beside_zero = (diagonal == 0)[:, None] | (diagonal == 0)
-    values, vectors = jnp.linalg.eigh(jnp.where(beside_zero, jnp.sign(frozen), frozen))
-    tolerance = _ROUNDINGS * rounding * jnp.abs(values).max()
-    null = jnp.abs(values) <= tolerance
-    indefinite = values[0] < -tolerance
-    projector = (vectors * null) @ vectors.T
-    pseudo = jnp.linalg.inv(scaled + projector) - projector
+    values, vectors = xp.linalg.eigh(xp.where(_in_either(sizes == 0), xp.sign(fixed), fixed))
+    tolerance = _ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=0)
+    indefinite = (values < -tolerance).any(axis=-1)
+    ok = (finite & ~indefinite)[..., None]
+    projector = (vectors * (abs(values) <= tolerance)[..., None, :]) @ vectors.mT
+    identity = xp.eye(matrix.shape[-1], dtype=matrix.dtype)
+    pseudo = (
+        xp.linalg.inv(xp.where(ok[..., None], scaled + projector, identity + 0 * scaled))
+        - projector
+    )
 
     # Rounding turns a null vector towards a parameter by about this much.
-    drift = tolerance * jnp.linalg.norm(jax.lax.stop_gradient(pseudo), axis=0)
-    undetermined = jnp.sqrt(jnp.diagonal(projector)) > jnp.minimum(drift, jnp.sqrt(tolerance))
-    pseudo = nan_unless(finite & ~indefinite, (pseudo + pseudo.T) / 2)
-    undetermined &= finite & ~indefinite
-    return Inverse(scale, pseudo, undetermined, projector, vectors[:, 0], finite, indefinite)
+    drift = tolerance * xp.linalg.norm(frozen(pseudo), axis=-2)
+    undetermined = ok & (xp.sqrt(diagonal(projector)) > xp.minimum(drift, xp.sqrt(tolerance)))
+    pseudo = nan_unless(ok[..., None], (pseudo + pseudo.mT) / 2)
+    least = vectors[..., :1].sum(axis=-1)
+    return Inverse(scale, pseudo, undetermined, projector, least, finite, indefinite)
 
 
-def _covariance(inverse: Inverse) -> jax.Array:
-    unknown = inverse.undetermined[:, None] | inverse.undetermined
-    filler = jnp.where(jnp.eye(len(unknown), dtype=bool), jnp.inf, jnp.nan)
-    return jnp.where(unknown, filler, inverse.scale[:, None] * inverse.pseudo * inverse.scale)
-
-
-def _deviations(inverse: Inverse) -> jax.Array:
-    return jnp.sqrt(jnp.where(inverse.undetermined, 1, jnp.diagonal(inverse.pseudo)))
-
-
-def _stderr(inverse: Inverse) -> jax.Array:
-    return jnp.where(inverse.undetermined, jnp.inf, inverse.scale * _deviations(inverse))
-
-
-def _correlation(inverse: Inverse) -> jax.Array:
-    deviations = _deviations(inverse)
-    correlation = inverse.pseudo / (deviations[:, None] * deviations)
-    return jnp.where(inverse.undetermined[:, None] | inverse.undetermined, jnp.nan, correlation)
-
-
-_SUMMARIES = {"covariance": _covariance, "stderr": _stderr, "correlation": _correlation}
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def invert(matrix: jax.Array, summary: str, rounding: float) -> tuple[jax.Array, Inverse]:
-    """The covariance, stderr or correlation of each matrix, and the inverse that it comes from.
-
-    `rounding` is the relative precision of the entries.
-    """
-
-    def one(matrix: jax.Array) -> tuple[jax.Array, Inverse]:
-        with jax.default_matmul_precision("highest"):
-            inverse = _invert(matrix, rounding)
-        return _SUMMARIES[summary](inverse), inverse
-
-    for _ in range(matrix.ndim - 2):
-        one = jax.vmap(one)
-    return one(matrix)
+@partial(jax.jit, static_argnums=1)
+def _traced(matrix: jax.Array, rounding: float) -> Inverse:
+    with jax.default_matmul_precision("highest"):
+        return _invert(matrix, rounding)
 
 
 def null_combinations(inverse: Inverse) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
 """A Fisher matrix as text."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -28,16 +29,20 @@ def singular_note(degeneracies: Sequence[Mapping[str, float]]) -> str:
     )
 
 
-def table(names: Sequence[str], columns: Mapping[str, np.ndarray]) -> str:
+def cell(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:.6g}"
+
+
+def table(names: Sequence[str], columns: Mapping[str, Any], whole: bool = False) -> str:
     """One line for each name, with the middle left out of a long table. NaN is a blank."""
     shown = list(range(len(names)))
-    if len(shown) > _MOST_ROWS:
+    if len(shown) > _MOST_ROWS and not whole:
         shown = [*shown[: _MOST_ROWS // 2], -1, *shown[-_MOST_ROWS // 2 :]]
 
     def cells(i: int) -> list[str]:
         if i < 0:
             return ["..."] + [""] * len(columns)
-        return [names[i], *("" if np.isnan(c[i]) else f"{c[i]:.6g}" for c in columns.values())]
+        return [names[i], *(cell(c[i]) for c in columns.values())]
 
     lines = [["parameter", *columns], *map(cells, shown)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))

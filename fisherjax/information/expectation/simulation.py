@@ -77,7 +77,7 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
         return model.value(params, y, *x).astype(working)
 
     owners = (*model.sources, *filter(callable, [model.sample]))
-    sampler = given.trace(draw, owners, [jax.ShapeDtypeStruct((2,), np.uint32)], repairs=False)
+    sampler = given.trace(draw, owners, [jax.ShapeDtypeStruct((2,), np.uint32)], repairs=None)
     if not sampler.likelihood.extras:
         raise ModelError("The sampler returned nothing. Return one draw of y.")
 

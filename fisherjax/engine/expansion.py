@@ -1,0 +1,61 @@
+"""The pass behind each step of a fit: minus the log-likelihood, its gradient and its curvature."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import PyTree
+from fisherjax.engine.assemble import Curvature
+from fisherjax.engine.curvature import Local
+from fisherjax.engine.information import Information, Prepared
+from fisherjax.engine.passes import Flags
+from fisherjax.engine.poles import beyond_poles
+
+
+class Expansion(NamedTuple):
+    value: Any
+    gradient: Any
+    matrix: Any
+    magnitude: Any  # the sum of the sizes of the terms of `value`
+    strays: Any  # how many rows lie beyond a pole
+    flags: Flags
+
+    def fails_after(self, before: "Expansion") -> Any:
+        return self.flags.failed | (self.strays > before.strays)
+
+
+@dataclass(frozen=True)
+class Expand(Information):
+    """Gives an `Expansion`. If `order` is 1, its matrix is the outer product of the scores."""
+
+    @property
+    def _bordered(self) -> bool:
+        return True
+
+    def start(self, prepared: Prepared) -> PyTree:
+        total, flags = super().start(prepared)
+        return total._replace(sums=jnp.zeros(3, self.dtype)), flags
+
+    def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        (shared, data, etas, weights), cut = local, self.cut
+        curvature, flags = super().curvature(prepared, local, flags)
+        value = partial(cut.after, direct=cut.direct_values(shared), shared=shared)
+        terms = weights * jax.vmap(lambda e, row: value(e, row=row), axis_size=len(weights))(
+            etas, data
+        )
+        strays = jnp.zeros((), self.dtype)
+        if poles := beyond_poles(self.likelihood):
+            strays += jnp.sum(
+                self.test(poles, local, {}) & weights.reshape(len(weights), -1).any(1)
+            )
+        sums = jnp.stack([-terms.sum(), jnp.abs(terms).sum(), strays])
+        return curvature._replace(sums=sums), flags
+
+    def finish(self, prepared: Prepared, state: PyTree) -> Expansion:
+        (total, flags), (value, magnitude, strays) = state, state[0].sums
+        matrix, gradient = self.assembled(prepared.shared, total)
+        finite = jnp.isfinite(value) & jnp.isfinite(gradient) & jnp.isfinite(matrix)
+        return Expansion(value, gradient, matrix, magnitude, strays, flags.including(~finite))

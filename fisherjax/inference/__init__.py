@@ -1,0 +1,1 @@
+"""Fits, their covariances, intervals and tests."""

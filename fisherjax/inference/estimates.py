@@ -1,0 +1,136 @@
+"""What follows from values and their covariance: errors, Wald intervals and a table."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from numbers import Real
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import Array, PyTree, is_traced, namespace
+from fisherjax.errors import InferenceError
+from fisherjax.inference.summary import Summary, summarise
+from fisherjax.matrix.inverse import diagonal
+from fisherjax.parameters import Layout
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def quantile(level: float) -> float:
+    """How many standard errors a two-sided interval reaches."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise InferenceError(f"level must lie between 0 and 1, as 0.95 does, but got {level!r}.")
+    return -NormalDist().inv_cdf((1 - level) / 2)
+
+
+def wald(values: Array, stderr: Array, level: float) -> Array:
+    reach = quantile(level) * stderr
+    return namespace((values, reach)).stack([values - reach, values + reach], axis=-1)
+
+
+def mapped(ends: Array, transform: Callable[[Any], Any] | None) -> jax.Array:
+    """The ends of intervals under a monotone function, with the lower one first."""
+    if transform is None:
+        return jax.device_put(ends)
+    ends = jnp.asarray(transform(ends))
+    return jnp.where(ends[..., :1] > ends[..., 1:], ends[..., ::-1], ends)
+
+
+class Estimates(ABC):
+    @property
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
+        """The values, their errors or NaN, and the lines that go above and below their table."""
+
+    def summary(self, level: float = 0.95) -> Summary:
+        """A table to print, or to show in a notebook, with Wald tests against 0 and intervals."""
+        columns, heading, notes = self._columns(level)
+        ends = {"lower": f"{50 * (1 - level):.4g}%", "upper": f"{50 * (1 + level):.6g}%"}
+        columns = {ends.get(name, name): column for name, column in columns.items()}
+        for name in ("z", "pvalue"):
+            columns[name] = np.array([float(f"{v:.3g}") for v in columns[name]])
+        return summarise(heading, self.names, columns, notes)
+
+    def to_pandas(self, level: float = 0.95) -> "pd.DataFrame":
+        """The columns of `summary`: estimate, stderr, z, pvalue, lower and upper, by name."""
+        try:
+            import pandas as pd
+        except ImportError as error:
+            raise ImportError("to_pandas needs pandas: pip install pandas") from error
+        return pd.DataFrame(self._columns(level)[0], pd.Index(self.names, name="parameter"))
+
+    def _columns(self, level: float) -> tuple[dict[str, Any], Sequence[str], Sequence[str]]:
+        if not self._is_single:
+            raise InferenceError(
+                "A table shows one result, outside jit, vmap and grad. Take an item of a batch "
+                "with jax.tree.map(lambda leaf: leaf[i], results)."
+            )
+        values, stderr, heading, notes = self._report()
+        values, stderr = np.asarray(values), np.asarray(stderr)
+        z = values / np.where((stderr > 0) & (stderr < np.inf), stderr, np.nan)
+        pvalue = np.array([math.erfc(abs(v) / math.sqrt(2)) for v in z])
+        lower, upper = wald(values, stderr, level).T
+        found = values, stderr, z, pvalue, lower, upper
+        names = "estimate", "stderr", "z", "pvalue", "lower", "upper"
+        return dict(zip(names, found, strict=True)), heading, notes
+
+    @property
+    def _is_single(self) -> bool:
+        leaves = jax.tree.leaves(self)
+        return not is_traced(leaves) and np.ndim(leaves[0]) == 1
+
+    def __repr__(self) -> str:
+        if self._is_single:
+            return str(self.summary())
+        return f"{type(self).__name__} of {len(self.names):,} quantities, traced or in a batch"
+
+    def _repr_html_(self) -> str | None:
+        return self.summary().html if self._is_single else None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class Derived(Estimates):
+    """Functions of an estimate, with their covariance by the delta method."""
+
+    _values: Array
+    _covariance: Array
+    _layout: Layout = field(metadata={"static": True})
+    _label: str = field(metadata={"static": True})
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._layout.names)
+
+    @property
+    def params(self) -> PyTree:
+        return self._layout.unravel(self._values)
+
+    def covariance(self) -> jax.Array:
+        """In the order of `names`. It is singular if the quantities depend on each other."""
+        return jax.device_put(self._covariance)
+
+    def stderr(self) -> PyTree:
+        """Shaped like `params`. It is `inf` for a quantity that the data cannot determine."""
+        return self._layout.unravel(self._stderr())
+
+    def confint(
+        self, level: float = 0.95, transform: Callable[[Any], Any] | None = None
+    ) -> jax.Array:
+        """Wald intervals: a row for each of `names`. `transform` maps their ends."""
+        return mapped(wald(self._values, self._stderr(), level), transform)
+
+    def _stderr(self) -> Array:
+        return diagonal(self._covariance) ** 0.5
+
+    def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
+        return self._values, self._stderr(), [f"Delta method. Covariance: {self._label}"], []

@@ -1,0 +1,98 @@
+"""Why a fit found no maximum, in the user's terms."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fisherjax.arrays import Array
+from fisherjax.errors import DataError, FisherError, FitError, listing
+from fisherjax.inference.newton import Outcome
+from fisherjax.inference.stopping import Status
+from fisherjax.inference.task import Task
+from fisherjax.information.refusals import not_finite
+from fisherjax.matrix.defects import least_direction
+from fisherjax.matrix.inverse import invert
+
+_REWRITE = (
+    "If a probability there is rounded to 0 or 1, write its logarithm directly: "
+    "jax.nn.log_sigmoid(eta), norm.logcdf(z), jnp.log(-jnp.expm1(-rate)), or xlogy(y, p) for "
+    "y * log(p)."
+)
+
+
+def failure(task: Task, found: Outcome, start: Array) -> FisherError:
+    names, rows = task.subset.names, np.zeros(0, int)
+    moving = abs(found.heading) > 1e-3 * abs(found.heading).max()
+    headed = listing(
+        [f"{names[i]} {'up' if found.heading[i] > 0 else 'down'}" for i in np.flatnonzero(moving)],
+        12,
+    )
+    if found.status == Status.BAD_START:
+        cause = _not_finite_at(task, start)
+        if isinstance(cause, DataError):
+            return cause
+        message, rows = f"The fit cannot start here: choose another start. {cause}", cause.rows
+    elif found.status == Status.DIVERGING:
+        message = (
+            f"There is no finite estimate: the likelihood levels off as parameters diverge ({headed}). "
+            "Usual causes are separation, where covariates predict some outcomes perfectly, a "
+            "category without events, and a limit such as a Student t that becomes normal. Drop, "
+            "fix or bound those parameters, or pass a prior. For a curve, try a closer start."
+        )
+    elif found.status == Status.UNBOUNDED:
+        message = (
+            f"The likelihood is unbounded: it rises without limit as parameters move ({headed}). "
+            "In a mixture, a component has collapsed onto one value: bound its scale away from 0, "
+            "pass a prior, or try other starts. Otherwise, check that the fit is not exact, and "
+            "that the function is a log-likelihood and not its negative."
+        )
+    elif found.status == Status.GOING:
+        message = (
+            f"The fit ran out of steps: it had not converged after max_steps={task.max_steps}, and "
+            f"was still moving ({headed}). Go on from this error's .params, raise max_steps, or "
+            "choose a closer start."
+        )
+    elif np.isfinite(found.wall).all():
+        cause = _not_finite_at(task, found.wall)
+        message, rows = (
+            "The fit stopped at an edge, with the likelihood still rising. Just beyond it: "
+            f"{cause} {_REWRITE} If the edge is that of a parameter's range, pass it in bounds.",
+            cause.rows,
+        )
+    elif found.status == Status.SADDLE:
+        message = "The fit stopped at a saddle. Choose another start."
+    else:
+        message = (
+            "The fit stalled: no step raises the likelihood, although its gradient is not zero. "
+            "Usual causes are a value that is noisy or jumps (tighten a solver's tolerance, or "
+            "centre the data), a derivative rule that is wrong or stops a gradient, and a start "
+            f"from which parameters run off ({headed or 'none has moved'})."
+        )
+    if found.status != Status.BAD_START:
+        message += _saddle_note(task, start if found.status != Status.SADDLE else found.theta)
+    loglik = -float(found.at.value) if found.status != Status.BAD_START else np.nan
+    return FitError(message, rows, task.subset.unravel(found.theta), loglik)
+
+
+def _not_finite_at(task: Task, theta: Array) -> FisherError:
+    order = 1 if task.no_hessian else 2
+    data = task.objective(order).terms[0](theta)
+    if not data.flags.failed and data.strays:
+        return FitError("A shape or a scale is not positive.")
+    if not data.flags.failed:
+        return FitError("The prior or its derivatives are not finite there.")
+    at_fault = ~np.isfinite(data.gradient + np.diagonal(data.matrix))
+    return not_finite(replace(task.problem, theta=theta), order, at_fault)
+
+
+def _saddle_note(task: Task, theta: Array) -> str:
+    if task.search.second is None:
+        return ""
+    at = task.search.second(theta)
+    inverse = invert(at.matrix)
+    if not inverse.indefinite or abs(at.gradient * inverse.scale).max() > 1e-3:
+        return ""
+    return (
+        " The search met a saddle or a minimum, where the gradient is zero and the likelihood curves "
+        f"upward along about ({least_direction(task.subset.names, inverse)})."
+    )

@@ -1,0 +1,191 @@
+"""Wald, likelihood-ratio and score tests."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import jax
+import numpy as np
+from jax.scipy.special import gammaincc
+
+from fisherjax.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.errors import InferenceError
+from fisherjax.inference.covariance import sandwich
+from fisherjax.inference.delta import linearise
+from fisherjax.inference.objective import expansion
+from fisherjax.inference.result import Fit
+from fisherjax.information.observed import information
+from fisherjax.matrix.inverse import diagonal, invert
+from fisherjax.names import by_name
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False, repr=False)
+class ChiSquared:
+    """A test whose statistic has a chi-squared distribution under the null, in large samples."""
+
+    statistic: Any
+    df: Any
+    pvalue: Any
+    name: str = field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        if is_traced(self) or np.ndim(self.statistic):
+            return f"{self.name}, traced or in a batch"
+        return f"{self.name}: chi-squared {self.statistic:.6g}, df {self.df}, p {self.pvalue:.3g}"
+
+
+def chi_squared(name: str, statistic: Any, df: Any, ok: Any = True) -> ChiSquared:
+    statistic = nan_unless(ok, namespace(statistic).maximum(statistic, 0))
+    pvalue = gammaincc(df / 2, statistic / 2)
+    df = int(df) if not is_traced(df) and not np.ndim(df) else df.astype(int)
+    return ChiSquared(jax.device_put(statistic), df, pvalue, name)
+
+
+def require(ok: Any, message: str) -> Any:
+    """`ok`, which must hold if it is one known value. Otherwise the caller gives NaN."""
+    if not is_traced(ok) and not np.ndim(ok) and not ok:
+        raise InferenceError(message)
+    return ok
+
+
+def require_fit(result: Fit) -> Fit:
+    require(
+        isinstance(result, Fit), f"A test takes a result of fj.fit, not a {type(result).__name__}."
+    )
+    return result
+
+
+def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Any) -> ChiSquared:
+    """gapᵀ V⁻¹ gap, where V must have rank `df`."""
+    inverse = invert(V)
+    ok = ok & require(
+        ~inverse.indefinite & (inverse.rank >= df),
+        "The covariance of these restrictions is singular or indefinite. With clusters, test fewer "
+        "restrictions than there are groups.",
+    )
+    statistic = (gap[..., None, :] @ inverse.generalised @ gap[..., :, None])[..., 0, 0]
+    return chi_squared(name, statistic, df, ok)
+
+
+def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiSquared:
+    """Whether the estimate is too far from the null, by the fit's own covariance.
+
+    Args:
+        result: From `fj.fit`.
+        null: Values by name, or a function of the parameters that is zero under the null. A
+            restriction that follows from the others adds no degree of freedom.
+    """
+    numbers, about = require_fit(result)._numbers, result._about
+    if callable(null):
+        gap, J, _ = linearise(null, about.layout, result._free, numbers.values)
+    else:
+        values, named = by_name(
+            "null", null, result.names, np.zeros(len(result.names), numbers.values.dtype)
+        )
+        require(named.any(), "null names no parameter. Pass values such as {'beta': 0}.")
+        J = np.eye(len(named), dtype=values.dtype)[named]
+        gap = (result._theta - values) @ J.T
+    ok = result._require_interior("A Wald test", (J != 0).any(axis=-2))
+    V, xp = result._covariance(J), namespace((gap, numbers))
+    ok &= require(
+        ~xp.isinf(diagonal(V)).any(axis=-1),
+        "The data cannot determine what this null restricts. Remove a redundant parameter.",
+    )
+    own = invert(J @ result._inverse(warn=False).generalised @ J.mT)
+    stray = xp.linalg.norm((own.projector @ (own.scale * gap)[..., None])[..., 0], axis=-1)
+    ok &= require(
+        (own.rank > 0) & (stray <= 1e-6 * (1 + xp.linalg.norm(own.scale * gap, axis=-1))),
+        "These restrictions contradict each other, or do not depend on the free parameters.",
+    )
+    return _quadratic(f"Wald test ({about.label})", gap, V, own.rank, ok)
+
+
+def require_plain(result: Fit, purpose: str) -> Any:
+    """Whether no estimate is on a bound. There must be no prior."""
+    require(
+        not require_fit(result)._about.has_prior,
+        f"{purpose} needs maximum-likelihood fits, and this one has a prior. Use fj.wald_test.",
+    )
+    return result._require_interior(purpose)
+
+
+def _null_is_interior(restricted: Fit, tested: np.ndarray, *bounds: Any) -> Any:
+    values = restricted._numbers.values
+    edge = tested & reduce(or_, ((values <= lo) | (values >= hi) for lo, hi in bounds))
+    return require(
+        ~edge.any(axis=-1),
+        "The null puts a parameter on its bound, where the statistic is not chi-squared. For one "
+        "such parameter, compare twice the difference in .loglik with chi-squared on 1 degree of "
+        "freedom, and halve the p-value.",
+    )
+
+
+def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
+    """Twice the log-likelihood that is lost under the null.
+
+    Args:
+        full: From `fj.fit`.
+        restricted: A fit to the same data with some parameters `fixed`, or of a smaller model that
+            is a special case of the full one.
+    """
+    name, ok = "The likelihood-ratio test", np.True_
+    for result in (full, restricted):
+        ok = ok & require_plain(result, name)
+        result._require_likelihood(name)
+    a, b, df = full._numbers, restricted._numbers, full._rank - restricted._rank
+    ok &= require(
+        abs(a.count - b.count) <= 1e-6 * a.count,
+        "The two fits have different numbers of observations. Fit both to the same rows.",
+    )
+    ok &= require(df > 0, "The full fit must have more parameters. The order is full, restricted.")
+    if full._about.layout.names == restricted._about.layout.names:
+        moved = ~full._free & (restricted._free | (a.values != b.values))
+        ok &= require(
+            ~moved.any(axis=-1),
+            "The fits are not nested. Fix in the restricted one all that the full one fixes.",
+        )
+        ok &= _null_is_interior(restricted, full._free & ~restricted._free, a.bounds, b.bounds)
+    statistic = 2 * (a.loglik - b.loglik)
+    ok &= require(
+        statistic >= -(np.finfo(statistic.dtype).eps ** 0.5) * (1 + abs(a.loglik)),
+        "The restricted fit has the higher likelihood, so the fits are not nested, or the full one "
+        "is a local maximum. Start it from the restricted estimate.",
+    )
+    return chi_squared("Likelihood-ratio test", statistic, df, ok)
+
+
+def score_test(restricted: Fit) -> ChiSquared:
+    """Whether the fixed parameters would move if they were free. It needs no full fit.
+
+    The information is of the kind that the fit's `cov` chose, so with a sandwich the test is robust.
+    """
+    ok = require_plain(restricted, "The score test")
+    solution, tested = restricted._solved("The score test"), ~restricted._free
+    require(
+        tested.any(), "The score test needs a fit with parameters in fixed: those are the null."
+    )
+    ok &= _null_is_interior(restricted, tested, restricted._numbers.bounds) & solution.ok
+    task = solution.task.released(solution.theta)
+    theta = task.given.theta
+    bread, meat, label = sandwich(task, theta, restricted._cov)
+    inverse = invert(information(task.problem, 2) if bread is None else bread)
+    ok &= require(
+        ~inverse.indefinite,
+        "The observed information is not positive at the restricted estimate. Test "
+        "restricted.with_cov('expected') or restricted.with_cov('empirical').",
+    )
+    df = inverse.rank - restricted._rank
+    ok &= require(df > 0, "The data hold no information on the fixed parameters at the null.")
+    # The Wald test, of the estimate that one Newton step would reach.
+    V, score = inverse.generalised, -expansion(task.problem, 1)(theta).gradient
+    if meat is None:
+        return chi_squared(f"Score test ({label})", score @ V @ score, df, ok)
+    ok &= require(
+        ~inverse.undetermined[tested].any(),
+        "The data cannot determine all of the fixed parameters. Remove a redundant one.",
+    )
+    rows = V[np.flatnonzero(tested)]
+    return _quadratic(f"Score test ({label})", rows @ score, rows @ meat @ rows.T, df, ok)

@@ -1,0 +1,67 @@
+"""Derivatives of an estimate in the data and the hyperparameters, without its iterations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import Array, PyTree, is_traced, nan_unless
+from fisherjax.engine.reversal import moves
+from fisherjax.inference.newton import Outcome
+from fisherjax.inference.objective import Objective
+from fisherjax.inference.step import Box
+from fisherjax.inference.stopping import Status
+from fisherjax.inference.task import Task
+from fisherjax.matrix.inverse import invert
+
+
+def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
+    """The estimate, and the value and the matrix there, with derivatives of any order."""
+    order = 1 if task.no_hessian else 2
+    objective, smooth = task.objective(order, differentiable=True), found.status != Status.KINK
+
+    def stationary(theta: jax.Array, at: PyTree) -> Callable[..., jax.Array]:
+        """One Newton step has the same first derivative as the estimate."""
+        if task.no_hessian:
+            raise task.no_hessian
+        objective, box, smooth = at
+        low, high = theta <= box.lo, theta >= box.hi
+        free = ~(low | high)
+        inverse = invert(jnp.where(free & free[:, None], objective(theta).matrix, 0)).generalised
+
+        def step(objective: Objective, box: Box, _: Any) -> jax.Array:
+            held = jnp.where(low, box.lo, jnp.where(high, box.hi, theta))
+            return nan_unless(smooth, held - inverse @ jnp.where(free, objective(held).gradient, 0))
+
+        return step
+
+    def expanded(objective: Objective, theta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        at = objective(theta)
+        return at.value, at.matrix
+
+    theta = _like(stationary, found.theta, (objective, task.box, smooth))
+    return theta, *_like(lambda *_: expanded, (found.at.value, found.at.matrix), (objective, theta))
+
+
+def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: PyTree) -> PyTree:
+    """`value`, with the derivatives that the function `rule(value, arguments)` has at `arguments`."""
+    leaves, tree = jax.tree.flatten(arguments)
+    traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
+
+    def rebuilt(changed: dict[int, Any]) -> PyTree:
+        return jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+
+    @jax.custom_jvp
+    def known(value: PyTree, *_: Any) -> PyTree:
+        return value
+
+    def jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+        result, at = known(*primals), dict(zip(traced, primals[1:], strict=True))
+        steps = {i: t for i, t in zip(traced, tangents[1:], strict=True) if moves(t)}
+        f = rule(result, rebuilt(at))
+        moving = {i: at[i] for i in steps}
+        return result, jax.jvp(lambda moved: f(*rebuilt(at | moved)), (moving,), (steps,))[1]
+
+    known.defjvp(jvp, symbolic_zeros=True)
+    return known(value, *(leaves[i] for i in traced))

@@ -1,0 +1,103 @@
+"""The trust-region search for a minimum."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fisherjax.arrays import Array, namespace
+from fisherjax.engine.expansion import Expansion
+from fisherjax.engine.passes import Flags
+from fisherjax.inference.control import either, loop
+from fisherjax.inference.step import Box, Proposal, natural_units, propose, resolution
+from fisherjax.inference.stopping import Effort, Status, Trend, followed, vanished, verdict
+
+
+class Outcome(NamedTuple):
+    theta: Any
+    at: Expansion
+    status: Any
+    steps: Any
+    heading: Any  # the last long step, in natural units: it shows which parameters are at fault
+    wall: Any  # the last point that was refused, if the function was not finite there; else NaN
+
+    @property
+    def converged(self) -> Any:
+        return (self.status == Status.CONVERGED) | (self.status == Status.KINK)
+
+
+class _Search(NamedTuple):
+    found: Outcome
+    proposal: Proposal
+    metric: Any
+    radius: Any
+    trend: Trend
+
+
+def unevaluated(theta: Array) -> Outcome:
+    xp = namespace(theta)
+    zeros, inf = xp.zeros_like(theta), xp.asarray(np.inf, theta.dtype)
+    at = Expansion(inf, zeros, xp.eye(len(theta), dtype=theta.dtype), zeros[0], inf, Flags())
+    return Outcome(theta, at, xp.asarray(Status.GOING), xp.asarray(0), zeros, zeros + np.nan)
+
+
+def newton(expand: Callable[[Array], Expansion], start: Array, box: Box, effort: Effort) -> Outcome:
+    xp, found = namespace(start), unevaluated(start)
+    zeros, zero, none, no = found.heading, found.heading[0], found.steps, xp.asarray(False)
+    proposal = Proposal(start, zero + 1, zero, no, zero + np.inf, zero, no)
+
+    def advance(search: _Search) -> _Search:
+        return _advance(search, expand(search.proposal.theta), box, effort)
+
+    def going(search: _Search) -> Any:
+        return (search.found.status == Status.GOING) & (search.found.steps <= effort.steps)
+
+    trend = Trend(zeros, zeros, zero + np.inf, zero + np.inf, none, no, none)
+    return loop(going, advance, _Search(found, proposal, zeros, zero, trend)).found
+
+
+def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Search:
+    (theta, here, _, steps, heading, wall), tried = search.found, search.proposal
+    xp, step = namespace(theta), tried.theta - theta
+
+    # Where rounding hides the gain in the values, the gradients still show it.
+    gain, by_gradients = here.value - new.value, -(here.gradient + new.gradient) @ step / 2
+    rounding = resolution(theta, here) * xp.sqrt(here.magnitude)
+    gain = xp.where(abs(gain - by_gradients) <= 100 * rounding + effort.noise, by_gradients, gain)
+    failed = new.fails_after(here)
+    ratio = xp.where(failed | ~(tried.gain > 0), -np.inf, gain / tried.gain)
+    taken = ratio > 1e-4
+    theta, here = either(taken, (tried.theta, new), (theta, here))
+    wall = xp.where(taken, wall, xp.where(failed, tried.theta, np.nan))
+
+    # The metric forgets slowly, so that no parameter runs off to where it has no effect.
+    units = natural_units(here)
+    metric = xp.where(taken, xp.maximum(units, 0.95 * search.metric), search.metric)
+    radius = xp.where(ratio > 0.75, xp.maximum(search.radius, 2 * tried.length), search.radius)
+    radius = xp.where(ratio < 0.25, tried.length / 2, radius)
+    radius = xp.where(ratio < -100, tried.length / 4, radius)
+    size, room = xp.linalg.norm(units * theta), xp.sqrt(2 * here.magnitude)
+    radius = xp.where(
+        steps == 0, xp.where(size > 0, xp.maximum(size, room / 100), room + 1), radius
+    )
+    proposal = propose(theta, here, box, metric, radius)
+
+    stuck = ~taken & ((tried.gain <= rounding) | (proposal.theta == theta).all())
+    contraction = xp.where(taken & tried.is_newton, proposal.decrement / tried.decrement, np.inf)
+    trend = either(
+        taken, followed(search.trend, step, here, proposal, contraction, effort), search.trend
+    )
+    status = verdict(theta, here, box, proposal, trend, stuck, effort)
+    status = xp.where((steps == 0) & ~taken, Status.BAD_START, status)
+    heading = xp.where(taken & ((trend.drift > 0) | ~trend.adrift), trend.widest * step, heading)
+    heading = xp.where(
+        vanished(here, trend).any() & ~trend.adrift, vanished(here, trend) * xp.sign(theta), heading
+    )
+
+    # The last step is too short to change the matrix, and needs no pass over the data.
+    last = (status == Status.CONVERGED) & proposal.is_newton
+    theta = xp.where(last, proposal.theta, theta)
+    here = here._replace(value=xp.where(last, here.value - proposal.gain, here.value))
+    return _Search(
+        Outcome(theta, here, status, steps + 1, heading, wall), proposal, metric, radius, trend
+    )

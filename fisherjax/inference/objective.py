@@ -1,0 +1,65 @@
+"""What a fit minimises: minus the log-likelihood and minus the log-prior, as passes over data."""
+
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+import jax
+import numpy as np
+
+from fisherjax.arrays import Array, is_traced
+from fisherjax.engine.expansion import Expand, Expansion
+from fisherjax.engine.fold import Job, Plan, fold, make_plan
+from fisherjax.engine.passes import Arguments, Rows
+from fisherjax.information.problem import Problem
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Term:
+    arguments: Arguments  # without theta
+    rows: Rows
+    job: Job = field(metadata=_STATIC)
+    n: int = field(metadata=_STATIC)
+    plan: Plan = field(metadata=_STATIC)
+    factor: float = field(default=1, metadata=_STATIC)
+
+    def __call__(self, theta: Array) -> Expansion:
+        found = fold(self.job, self.arguments._replace(theta=theta), self.rows, self.n, self.plan)
+        *sums, flags = found if is_traced(found) else jax.tree.map(np.asarray, found)
+        return Expansion(*(self.factor * total for total in sums), flags)  # type: ignore[call-arg]
+
+    def subsample(self, p: int) -> "Term | None":
+        """A stand-in on evenly spread rows that runs the same compiled code, if rows are many."""
+        size = max(self.n // 24, 60 * p, 2000)
+        if not self.plan.lanes or self.n < 6 * size:
+            return None
+        # Multiples of the golden ratio fall in step with no period of the data.
+        index = np.sort((np.arange(size) * 0.6180339887498949 % 1 * self.n).astype(int))
+        index = np.pad(index, (0, max(0, self.plan.block - size)))
+        rows = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self.rows))
+        return replace(self, rows=rows, n=size, factor=self.n / size)
+
+
+def term(problem: Problem, job: Job) -> Term:
+    arguments = problem.arguments()
+    plan = make_plan(job, arguments, problem.rows, problem.n)
+    return Term(arguments._replace(theta=None), problem.rows, job, problem.n, plan)
+
+
+def expansion(problem: Problem, order: int, traced_weights: bool = False) -> Term:
+    return term(problem, Expand(problem.likelihood, order, traced_weights, problem.unrolls))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Objective:
+    terms: list[Term]  # of the data, and of any prior
+
+    def __call__(self, theta: Array) -> Expansion:
+        def add(a: Any, b: Any) -> Any:
+            return jax.tree.map(lambda u, v: u + v, a, b)
+
+        return reduce(add, (each(theta) for each in self.terms))

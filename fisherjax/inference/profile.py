@@ -1,0 +1,131 @@
+"""Profile likelihood intervals: where the fit with one parameter held falls by χ²/2."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fisherjax.arrays import is_traced
+from fisherjax.errors import FitError, InferenceError
+from fisherjax.inference.estimates import quantile
+from fisherjax.inference.newton import Outcome
+from fisherjax.inference.search import Watch, best_of
+from fisherjax.inference.solution import Solution
+from fisherjax.inference.step import Box
+from fisherjax.inference.stopping import Status
+from fisherjax.matrix.inverse import invert
+from fisherjax.progress import progress_line
+
+
+def profile_intervals(
+    solution: Solution, index: np.ndarray, level: float, progress: bool | None
+) -> np.ndarray:
+    if is_traced((solution.theta, solution.ok)):
+        raise InferenceError("Profile intervals cannot be found under jit, vmap or grad.")
+    z, box, theta = quantile(level), solution.search.box, np.asarray(solution.theta)
+    inside = (theta > box.lo) & (theta < box.hi)
+    inverse = invert(np.where(inside & inside[:, None], solution.curvature, 0))
+    V, ends = np.asarray(inverse.generalised), []
+    with progress_line("profile", progress) as show, np.errstate(all="ignore"):
+        for i in index:
+            # To first order, the interval ends one such step away.
+            step = z * V[i] / V[i, i] ** 0.5
+            if inverse.undetermined[i] or inverse.indefinite:
+                step = (
+                    inverse.projector[i] * inverse.scale
+                    if inverse.undetermined[i]
+                    else np.eye(len(V))[i]
+                )
+                step = (step / step[i] * max(abs(theta[i]), 1)).astype(V.dtype)
+            watch = partial(lambda name, _: show(name), solution.task.subset.names[i])
+            ends.append([_end(_Profile(solution, i, side * step, watch), z) for side in (-1, 1)])
+    return np.array(ends, theta.dtype).reshape(-1, 2)
+
+
+class _Point(NamedTuple):
+    t: float  # steps from the estimate
+    theta: np.ndarray
+    root: float  # of the deviance
+
+
+class _Profile(NamedTuple):
+    solution: Solution
+    i: int
+    step: np.ndarray
+    watch: Watch
+
+    @property
+    def name(self) -> str:
+        return self.solution.task.subset.names[self.i]
+
+    def position(self, t: float) -> float:
+        return float(self.solution.theta[self.i] + t * self.step[self.i])
+
+    def fit(self, t: float, start: np.ndarray) -> Outcome:
+        """The other parameters, from `start`."""
+        search, own = self.solution.search, np.arange(len(start)) == self.i
+        start = np.clip(np.where(own, self.position(t), start), *search.box).astype(start.dtype)
+        box = Box(*(np.where(own, start, end) for end in search.box))
+        effort = search.effort._replace(enough=np.finfo(start.dtype).eps ** 0.35)
+        return best_of(
+            search._replace(rough=None, box=box, effort=effort), start[None], self.watch
+        )[0]
+
+    def root(self, found: Outcome) -> float:
+        rise, eps = float(found.at.value - self.solution.value), np.finfo(self.step.dtype).eps
+        if rise < -1e-4 - eps**0.75 * found.at.magnitude:
+            raise FitError(
+                f"Along the profile of {self.name}, the likelihood rises above that of the "
+                "estimate, which is only a local maximum. Fit again from this error's .params.",
+                params=self.solution.task.subset.unravel(found.theta),
+                loglik=-float(found.at.value),
+            )
+        return math.sqrt(2 * max(rise, 0))
+
+
+def _end(profile: _Profile, z: float) -> float:
+    """Where the root of the deviance is `z`, by Newton's method within a bracket."""
+    (solution, i, slope, _), task = profile, profile.solution.task
+    side, tolerance = int(slope[i] > 0), float(np.finfo(slope.dtype).eps) ** 0.35
+    bound = float(task.free(task.bounds[side])[i])
+    limit = float((task.box[side][i] - solution.theta[i]) / slope[i])
+    inner = last = _Point(0, np.asarray(solution.theta), 0)
+    t, outer, gained = min(1, limit), math.inf, 0.0
+    while t > 0 and outer - inner.t > tolerance**1.7 * t:
+        found = profile.fit(t, last.theta + (t - last.t) * slope)
+        if not _is_usable(found):
+            found = profile.fit(t, inner.theta)
+        if not _is_usable(found):
+            if found.status != Status.BAD_START and t - inner.t < 1e-3 * t:
+                raise FitError(
+                    f"The profile of {profile.name} ends at {profile.position(t):.6g}, where the "
+                    "other parameters have no maximum. Bound or fix them, or use Wald intervals.",
+                    params=task.subset.unravel(found.theta),
+                )
+            outer, t = t, (inner.t + t) / 2
+            continue
+        point = _Point(t, found.theta, profile.root(found))
+        if point.root < z:
+            gain, gap = point.root - inner.root, z - point.root
+            levels_off = t >= max(8, 2 * inner.t) and gain < min(1e-3 * gap, 0.75 * gained + 1e-5)
+            if t >= limit or (levels_off and outer == math.inf):
+                return bound
+            inner, gained = point, gain
+        else:
+            outer = t
+        slope, last = (point.theta - last.theta) / (t - last.t), point
+        # The others are at their optimum only to rounding, so follow them too.
+        along = slope * (np.arange(len(slope)) == i) if found.status == Status.KINK else slope
+        rate = found.at.gradient @ along / point.root
+        change = (z - point.root) / rate if rate > 0 else math.inf
+        if abs(change) < tolerance * t and abs(z - point.root) < tolerance:
+            return profile.position(t + change)
+        fallback = 2 * t if outer == math.inf else (inner.t + outer) / 2
+        t = min(t + change if inner.t < t + change < min(outer, 2 * t) else fallback, limit)
+    return profile.position(t) if t > 0 else bound
+
+
+def _is_usable(found: Outcome) -> bool:
+    """If the others diverge, the likelihood has still levelled off at its highest value."""
+    return bool(found.converged or found.status == Status.DIVERGING)

@@ -1,0 +1,107 @@
+"""BFGS with a weak Wolfe search, for a minimum at a kink or a function without a Hessian.
+
+At a kink the inverse Hessian shrinks to zero across it, and the steps run along it (Lewis and
+Overton). No gradient vanishes there, so the evidence is that two runs end at the same value.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fisherjax.arrays import Array, namespace
+from fisherjax.engine.expansion import Expansion
+from fisherjax.inference.control import either, loop, when
+from fisherjax.inference.newton import Outcome, unevaluated
+from fisherjax.inference.step import Box, natural_units, resolution
+from fisherjax.inference.stopping import Effort, Status
+
+_RUNS = 8
+
+
+class _Run(NamedTuple):
+    found: Outcome
+    inverse: Any
+    direction: Any
+    bracket: Any  # a length that was too short, the next to try, and one that was too long
+    turned: Any  # whether the last step that was too long ended on a rising slope
+
+
+def quasi_newton(
+    expand: Callable[[Array], Expansion], start: Array, box: Box, effort: Effort
+) -> Outcome:
+    """`expand` gives the outer products of the scores as its matrix."""
+    xp, eps = namespace(start), float(np.finfo(start.dtype).eps)
+
+    def again(state: tuple[Any, Any, Outcome]) -> tuple[Any, Any, Outcome]:
+        runs, _, best = state
+        units = natural_units(best.at)
+        angles = xp.asarray((runs + 1) * np.arange(1, len(start) + 1) ** 1.5, start.dtype)
+        nudge = xp.cos(angles) / xp.where((units > 0) & (runs > 0), 10 * units, np.inf)
+        new = _run(expand, xp.clip(best.theta + nudge, *box), box, effort)
+        margin = eps**0.5 * effort.weight + eps**0.75 * new.at.magnitude + effort.noise
+        agree = new.converged & best.converged & (abs(new.at.value - best.at.value) <= margin)
+        better = new.at.value < best.at.value + xp.where(best.converged | ~new.converged, 0, margin)
+        best = either(better | (runs == 0), new, best)._replace(steps=best.steps + new.steps)
+        return runs + 1, agree | (best.status == Status.BAD_START), best
+
+    state = xp.asarray(0), xp.asarray(False), unevaluated(start)
+    _, agreed, best = loop(lambda s: ~s[1] & (s[0] < _RUNS), again, state)
+    return best._replace(status=xp.where(best.converged & ~agreed, Status.STALLED, best.status))
+
+
+def _first_inverse(at: Expansion, free: Array) -> Array:
+    xp, units = namespace(at), natural_units(at)
+    scale = free / xp.where(units > 0, units, 1)
+    ridge = np.finfo(units.dtype).eps ** 0.5 * xp.eye(len(units), dtype=units.dtype)
+    return scale * xp.linalg.inv(scale * at.matrix * scale[:, None] + ridge) * scale[:, None]
+
+
+def _run(expand: Callable[[Array], Expansion], start: Array, box: Box, effort: Effort) -> Outcome:
+    xp, eps = namespace(start), float(np.finfo(start.dtype).eps)
+    whole = xp.asarray([0, 1, np.inf], start.dtype)
+
+    def advance(run: _Run) -> _Run:
+        (theta, here, _, steps, heading, wall), (short, length, long) = run.found, run.bracket
+        target = theta + length * run.direction
+        new = expand(trial := xp.clip(target, *box))
+        step, begins = trial - theta, steps == 0
+        slope, new_slope = here.gradient @ step, new.gradient @ step
+        failed = new.fails_after(here)
+        falls = ~failed & (new.value < here.value + 1e-4 * xp.minimum(slope, 0))
+        taken = falls & ((new_slope >= 0.9 * slope) | (trial != target).any())
+        turned = xp.where(falls, run.turned, ~failed & (new_slope > 0))
+        wall = xp.where(falls, wall, xp.where(failed, trial, np.nan))
+
+        free = ~box.blocks(trial, -new.gradient)
+        change = (new.gradient - here.gradient) * free
+        bend, pull = step @ change, run.inverse @ change
+        half = xp.outer(step, (1 + change @ pull / bend) * step / 2 - pull) / bend
+        inverse = xp.where(taken & (bend > 0), run.inverse + half + half.T, run.inverse)
+        inverse = when(begins & falls, lambda: _first_inverse(new, box.lo < box.hi), inverse)
+        direction = xp.where(taken, -(inverse @ (free * new.gradient)) * free, run.direction)
+        theta, here = either(taken, (trial, new), (theta, here))
+
+        short, long = xp.where(falls, length, short), xp.where(falls, long, length)
+        length = xp.where(long < np.inf, (short + long) / 2, 2 * short)
+        bracket = xp.where(taken, whole, xp.stack([short, length, long]))
+        at_stake = abs(here.gradient @ direction) * xp.where(taken, 1, long - short)
+        ends = at_stake <= resolution(theta, here) * xp.sqrt(here.magnitude)
+        status = xp.where(ends, xp.where(turned, Status.KINK, Status.STALLED), Status.GOING)
+        status = xp.where(begins & ~falls, Status.BAD_START, status)
+        status = xp.where(here.value < -(eps**-2), Status.UNBOUNDED, status)
+        heading = xp.where(taken, natural_units(here) * step, heading)
+        found = Outcome(theta, here, status, steps + 1, heading, wall)
+        return _Run(found, inverse, direction, bracket, turned)
+
+    def going(run: _Run) -> Any:
+        return (run.found.status == Status.GOING) & (run.found.steps < effort.steps * len(start))
+
+    found = unevaluated(start)
+    found = loop(
+        going, advance, _Run(found, found.at.matrix, found.heading, whole, xp.asarray(False))
+    ).found
+    gradient = found.at.gradient
+    decrement = gradient @ _first_inverse(found.at, ~box.blocks(found.theta, -gradient)) @ gradient
+    level = (decrement <= eps**0.5 * effort.weight + effort.noise / 100) & (found.at.value < np.inf)
+    return found._replace(status=xp.where(level, Status.CONVERGED, found.status))

@@ -1,0 +1,313 @@
+"""The result of a fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
+from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
+from fisherjax.inference.delta import linearise, undetermined
+from fisherjax.inference.estimates import Derived, Estimates, mapped, wald
+from fisherjax.inference.profile import profile_intervals
+from fisherjax.inference.solution import Solution
+from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
+from fisherjax.matrix.fisher import Fisher, evaluated_at
+from fisherjax.matrix.inverse import Inverse, diagonal, invert, scaled_by, with_unknowns
+from fisherjax.matrix.table import singular_note
+from fisherjax.names import entries
+from fisherjax.parameters import Layout, Subset
+
+
+class Numbers(NamedTuple):
+    """Vectors and matrices are in the free parameters, but for `values`. Batch axes lead."""
+
+    values: Any
+    loglik: Any
+    count: Any
+    converged: Any
+    on_bound: Any
+    curvature: Any  # from which the rank is read, whatever the covariance
+    bread: Any
+    meat: Any
+    bounds: Any  # of all parameters
+
+
+@dataclass(frozen=True)
+class About:
+    layout: Layout
+    free: tuple[bool, ...]
+    has_prior: bool
+    sampled: bool  # whether there are sampling weights
+    label: str = ""
+    dependent: bool = False  # whether the covariance allows for dependent rows
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Estimates):
+    """An estimate and its covariance, from `fj.fit`.
+
+    It is an immutable pytree, and its methods map over leading batch axes. What crosses `jit` or
+    `vmap`, or is pickled, keeps its numbers, but not the model and the data that `with_cov`, profile
+    intervals, and the score and information tests need.
+    """
+
+    _numbers: Numbers
+    _about: About
+    _solution: Solution | None = None
+    _cov: Cov = "observed"
+
+    def tree_flatten(self) -> tuple[tuple[Numbers], About]:
+        return (self._numbers,), self._about
+
+    @classmethod
+    def tree_unflatten(cls, about: About, children: tuple[Numbers]) -> "Fit":
+        return cls(*children, about)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fit, (self._numbers, self._about)
+
+    @property
+    def params(self) -> PyTree:
+        """The estimate, shaped like the start, with the fixed values in their places."""
+        return self._about.layout.unravel(self._numbers.values)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the parameters that are not fixed: the order of every vector and matrix."""
+        return list(compress(self._about.layout.names, self._about.free))
+
+    @property
+    def loglik(self) -> jax.Array:
+        """At the estimate, without the prior."""
+        return jax.device_put(self._numbers.loglik)
+
+    @property
+    def nobs(self) -> jax.Array:
+        """The number of observations, with their frequency weights."""
+        return jax.device_put(self._numbers.count)
+
+    @property
+    def aic(self) -> jax.Array:
+        """It counts the rank, so a redundant parameter is free. NaN with sampling weights."""
+        return self._penalised(2)
+
+    @property
+    def bic(self) -> jax.Array:
+        """As `aic`, with log `nobs` for each parameter."""
+        return self._penalised(namespace(self._numbers).log(self._numbers.count))
+
+    @property
+    def converged(self) -> Any:
+        """False where a fit under a transformation failed. A direct call raises instead."""
+        converged = self._numbers.converged
+        return bool(converged) if self._is_single else converged
+
+    @property
+    def at_bound(self) -> list[Any]:
+        """The names of the estimates that lie on a bound. A batch gives a list for each fit."""
+        if is_traced(self._numbers.on_bound):
+            raise InferenceError("at_bound is a list of names: read it outside jit, vmap and grad.")
+
+        def listed(flags: np.ndarray) -> list[Any]:
+            return list(compress(self.names, flags) if flags.ndim == 1 else map(listed, flags))
+
+        return listed(np.asarray(self._numbers.on_bound))
+
+    @property
+    def fisher(self) -> Fisher:
+        """The inverse of `covariance()`, so that planning from it respects clusters and priors."""
+        numbers, about = self._numbers, self._about
+        inside, matrix = self._require_interior("A Fisher matrix"), numbers.bread
+        inverse = self._inverse(warn=False)
+        if numbers.meat is not None:
+            meat = invert(numbers.meat)
+            enough = meat.rank >= inverse.rank
+            if self._is_single and (meat.indefinite or not enough):
+                raise MatrixError(
+                    f"This covariance ({about.label}) is singular or indefinite, so it is the "
+                    "inverse of no Fisher matrix. That takes more groups than parameters."
+                )
+            matrix = nan_unless(enough[..., None, None], matrix @ meat.generalised @ matrix)
+        matrix = nan_unless(inside[..., None, None], (matrix + matrix.mT) / 2)
+        return evaluated_at(matrix, self._theta, Subset(about.layout, self._free, numbers.values))
+
+    def covariance(self) -> jax.Array:
+        """In the order of `names`, and of the kind that `cov` chose.
+
+        A parameter that the data cannot determine has variance `inf`. One on a bound has NaN, and
+        the others are as if it were fixed there.
+        """
+        return jax.device_put(self._covariance())
+
+    def stderr(self) -> PyTree:
+        """The square roots of the diagonal of `covariance`, shaped like `params`: 0 if fixed."""
+        stderr = diagonal(self._covariance()) ** 0.5
+        xp, index = namespace(stderr), np.cumsum(self._free) * self._free
+        padded = xp.concatenate([xp.zeros((*stderr.shape[:-1], 1), stderr.dtype), stderr], axis=-1)
+        return self._about.layout.unravel(padded[..., index])
+
+    def confint(
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        transform: Callable[[Any], Any] | None = None,
+        *,
+        names: str | Sequence[str] | None = None,
+        progress: bool | None = None,
+    ) -> jax.Array:
+        """Confidence intervals: a row with the lower and the upper end for each parameter.
+
+        Args:
+            level: Their coverage.
+            method: `"wald"`, or `"profile"` to invert the likelihood-ratio test. A profile interval
+                stops at a bound, and is infinite on a side where the likelihood stays high.
+            transform: A monotone function of the ends, such as `jnp.exp` for hazard ratios.
+            names: Only these parameters, in this order.
+            progress: As in `fj.fit`.
+        """
+        wanted = self.names if names is None else [names] if isinstance(names, str) else names
+        index = np.array([i for name in wanted for i in entries(name, self.names)], int)
+        if method == "profile":
+            self._require_likelihood("A profile interval")
+            solution = self._solved("A profile interval")
+            return mapped(profile_intervals(solution, index, level, progress), transform)
+        if method != "wald":
+            raise InferenceError(f"method must be 'wald' or 'profile', but got {method!r}.")
+        remedy = " Use method='profile', or ask for the others with names=."
+        self._require_interior(
+            "A Wald interval", np.isin(np.arange(len(self.names)), index), remedy
+        )
+        ends = wald(self._theta, diagonal(self._covariance()) ** 0.5, level)
+        return mapped(ends[..., index, :], transform)
+
+    def derived(self, fn: Callable[..., Any]) -> Derived:
+        """The pytree `fn(params)`, with errors by the delta method. Its entries may be dependent."""
+        values, J, layout = linearise(fn, self._about.layout, self._free, self._numbers.values)
+        self._require_interior("The delta method", (J != 0).any(axis=-2))
+        return Derived(values, self._covariance(J), layout, self._about.label)
+
+    def with_cov(self, cov: Cov) -> "Fit":
+        """The same estimate with another covariance: any `cov` that `fj.fit` takes."""
+        solution = self._solved("with_cov")
+        cov, p = chosen(solution.task, cov), len(self.names)
+        bread, meat, label = sandwich(solution.task, solution.theta, cov)
+        bread = solution.observed if bread is None else bread
+        bread, meat = jax.tree.map(
+            lambda M: nan_unless(solution.ok, namespace(M).asarray(M)[:p, :p]), (bread, meat)
+        )
+        about = replace(self._about, label=label, dependent=isinstance(cov, Cluster | Hac))
+        return Fit(self._numbers._replace(bread=bread, meat=meat), about, solution, cov)
+
+    @property
+    def _free(self) -> np.ndarray:
+        return np.array(self._about.free)
+
+    @property
+    def _theta(self) -> Array:
+        values = self._numbers.values
+        return namespace(values).asarray(values)[..., np.flatnonzero(self._free)]
+
+    @property
+    def _rank(self) -> Array:
+        return invert(self._off_bounds(self._numbers.curvature, 1)).rank
+
+    def _penalised(self, price: Any) -> jax.Array:
+        value = price * self._rank - 2 * self._numbers.loglik
+        return jax.device_put(nan_unless(not self._about.sampled, value))
+
+    def _off_bounds(self, matrix: Array, own: int) -> Array:
+        """`matrix` with `own` times the identity for the parameters on a bound."""
+        xp, held = namespace(self._numbers), self._numbers.on_bound
+        identity = own * np.eye(held.shape[-1], dtype=matrix.dtype)
+        return xp.where(held[..., :, None] | held[..., None, :], identity, matrix)
+
+    def _inverse(self, warn: bool = True) -> Inverse:
+        """Of the bread."""
+        if self._solution and self._solution.refusal and self._cov not in ("expected", "empirical"):
+            raise self._solution.refusal
+        inverse = invert(self._off_bounds(self._numbers.bread, 1))
+        require_covariance(self.names, inverse)
+        if warn:
+            warn_if_singular(self.names, inverse)
+        return inverse
+
+    def _covariance(self, J: Array | None = None, warn: bool = True) -> Array:
+        """Of the free parameters, or of the functions of them that have the Jacobian `J`."""
+        inverse, meat, held = (
+            self._inverse(warn and J is None),
+            self._numbers.meat,
+            self._numbers.on_bound,
+        )
+        V, unknown = inverse.generalised, inverse.undetermined
+        if meat is not None:
+            V = V @ self._off_bounds(meat, 0) @ V
+        if J is not None:
+            V, unknown = J @ V @ J.mT, undetermined(J, inverse)
+            held = ((J != 0) & held[..., None, :]).any(axis=-1)
+        negative = (diagonal(V) < 0) & ~unknown
+        if self._is_single and not is_traced(V) and negative.any():
+            raise MatrixError(
+                f"This covariance ({self._about.label}) gives a negative variance, as clustering in "
+                "several ways can with few groups. Cluster in the coarsest way alone."
+            )
+        usable = nan_unless(~(held | negative), namespace(V).ones_like(diagonal(V)))
+        return with_unknowns(scaled_by(usable, (V + V.mT) / 2), unknown)
+
+    def _solved(self, purpose: str) -> Solution:
+        if self._solution is None:
+            raise InferenceError(
+                f"{purpose} needs the model and the data, and a result that has crossed jit or "
+                "vmap, or was pickled, holds only numbers. Call it where the fit is made."
+            )
+        return self._solution
+
+    def _require_interior(self, purpose: str, among: Any = True, remedy: str = "") -> Any:
+        """Whether none of these estimates is on a bound. For one direct result, it must be so."""
+        held = self._numbers.on_bound & among
+        if self._is_single and not is_traced(held) and held.any():
+            raise InferenceError(
+                f"{purpose} is not valid here: the estimate of {listing([*compress(self.names, held)])} "
+                f"is on a bound, where it is not normally distributed.{remedy} To treat it as "
+                "known, pass it in fixed."
+            )
+        return ~held.any(axis=-1)
+
+    def _require_likelihood(self, purpose: str) -> None:
+        if self._about.sampled or self._about.dependent:
+            raise InferenceError(
+                f"{purpose} takes the rows as independent draws from the model, which sampling "
+                f"weights, fj.cluster and fj.hac do not. This fit's covariance is {self._about.label}. "
+                "Use Wald intervals, and Wald or score tests."
+            )
+
+    def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
+        about, numbers, p = self._about, self._numbers, len(self.names)
+        kind = "Maximum a posteriori" if about.has_prior else "Maximum-likelihood"
+        criteria = "" if about.sampled else f", AIC {self.aic:.8g}, BIC {self.bic:.8g}"
+        heading = [
+            f"{kind} fit of {p:,} parameter{'s' * (p != 1)} to {numbers.count:,.12g} observations",
+            f"Log-likelihood {numbers.loglik:.8g}{criteria}",
+            f"Covariance: {about.label}{', with the prior' * about.has_prior}",
+        ]
+        notes = list(self._solution.notes) if self._solution else []
+        fixed = zip(about.layout.names, np.asarray(numbers.values), about.free, strict=True)
+        if held := [f"{name} = {value:.6g}" for name, value, free in fixed if not free]:
+            notes.append(f"Fixed: {listing(held, 20)}.")
+        if self.at_bound:
+            notes.append(
+                f"On a bound: {listing(self.at_bound, 20)}. The other errors take it as fixed."
+            )
+        try:
+            stderr = diagonal(self._covariance(warn=False)) ** 0.5
+            if (inverse := self._inverse(warn=False)).undetermined.any():
+                notes.append(singular_note(directions(self.names, inverse)))
+        except FisherError as error:
+            stderr = np.full(p, np.nan)
+            notes.append(f"No standard errors. {error}")
+        return self._theta, stderr, heading, notes

@@ -1,0 +1,141 @@
+"""Running a fit, and checking what it found."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.engine.cancellation import without
+from fisherjax.engine.expansion import Expansion
+from fisherjax.engine.kinks import may_have_kinks
+from fisherjax.errors import DerivativeError, ParameterError, listing
+from fisherjax.inference.failures import failure
+from fisherjax.inference.implicit import differentiable
+from fisherjax.inference.newton import Outcome
+from fisherjax.inference.objective import expansion
+from fisherjax.inference.search import Search, best_of
+from fisherjax.inference.step import Box
+from fisherjax.inference.stopping import Status
+from fisherjax.inference.task import Task
+from fisherjax.information.checks import (
+    constant,
+    disagrees,
+    find_cancelled,
+    find_kinks,
+    per_observation,
+    sample,
+)
+from fisherjax.progress import progress_line
+
+
+@dataclass(frozen=True)
+class Solution:
+    task: Task
+    search: Search
+    theta: Array  # a hair inside any bound that it is on
+    value: Any  # minus the log-likelihood and the log-prior
+    curvature: Array
+    observed: Array  # with the prior; NaN if it is refused
+    ok: Any
+    refusal: DerivativeError | None  # of the observed information, in a direct call
+    notes: tuple[str, ...]
+
+
+def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
+    inputs = [(problem.consts, problem.rows) for problem in task.problems], task.bounds
+    # Inside `jit`, even a copy of concrete values is traced.
+    staged = jax.device_put(starts)
+    direct = not is_traced((inputs, staged))
+    xp, search = namespace((frozen(inputs), staged)), task.search
+    starts = _within_bounds(task, starts if xp is np else staged, direct)
+    held = _cancelled(task, starts[0], xp)
+    search = search._replace(box=Box(*(xp.where(held, starts[0], end) for end in search.box)))
+    with progress_line("fit", progress) as show:
+        found, count = best_of(search, starts, lambda at: show(f"log-likelihood {-at.value:.10g}"))
+    if direct and not found.converged:
+        raise failure(task, found, starts[0])
+
+    theta, value, matrix = found.theta, found.at.value, found.at.matrix
+    if not direct:
+        theta, value, matrix = differentiable(task, found)
+    curvature, wrong, jumps = _checked(task, found, matrix, held, direct)
+    ok = found.converged & ~wrong
+    if direct and not ok:
+        raise failure(task, found._replace(status=Status.STALLED), starts[0])
+    refusal = _refusal(task, jumps) if direct else None
+    observed = nan_unless(~jumps.any() & (task.no_hessian is None), curvature)
+    notes = (
+        (f"The best of {len(starts)} starts, of which {count} converged.",)
+        if direct and len(starts) > 1
+        else ()
+    )
+    return Solution(task, search, theta, value, curvature, observed, ok, refusal, notes)
+
+
+def _within_bounds(task: Task, starts: Array, direct: bool) -> Array:
+    lo, hi = (frozen(task.free(end)) for end in task.bounds)
+    outside = ~((starts >= lo) & (starts <= hi))
+    if direct and outside.any():
+        names = listing([task.subset.names[i] for i in np.flatnonzero(outside.any(axis=0))])
+        raise ParameterError(f"The start of {names} lies outside its bounds. Move it inside.")
+    return nan_unless(~outside, starts)
+
+
+def _cancelled(task: Task, start: Array, xp: Any) -> Array:
+    """Parameters that cancel out stay where they are: rounding would send them anywhere."""
+    problem, search = constant(task.at(start)), task.search
+    information = xp.zeros_like(start)
+    if xp is np and (objective := search.second or search.first):
+        is_subsample = search.rough and search.rough.terms[0].job == objective.terms[0].job
+        at = (search.rough if is_subsample and search.rough else objective)(start)
+        information = np.diagonal(at.matrix) / (search.effort.count * search.effort.weight)
+        if not (
+            abs(information) * np.maximum(start**2, 1) < np.finfo(start.dtype).eps ** 0.5
+        ).any():
+            return np.zeros(len(start), bool)
+    absent = find_cancelled(problem, 1, information, lambda: sample(problem, 16))
+    if absent is None:
+        return np.zeros(len(start), bool)
+    if task.prior is not None:
+        absent &= expansion(constant(task.prior), 2)(start).matrix.diagonal() == 0
+    return xp.asarray(absent)
+
+
+def _checked(
+    task: Task, found: Outcome, matrix: Array, held: Array, direct: bool
+) -> tuple[Array, Any, Array]:
+    """The matrix without cancelled parameters, whether the fit is wrong, and which scores jump."""
+    problem, order = constant(task.at(found.theta)), 1 if task.no_hessian else 2
+    at: Expansion = found.at
+    xp, at_kink = namespace(found), found.status == Status.KINK
+    information = per_observation(problem, at.matrix)
+    absent = find_cancelled(problem, 1, information, lambda: sample(problem, 16))
+    wrong = held.any()
+    if absent is not None:
+        matrix, information = without(matrix, absent), xp.where(absent, 0, information)
+        wrong = (held & ~absent).any()
+    flags = at.flags._replace(doubtful=at.flags.doubtful & ~at_kink)
+    wrong |= disagrees(problem, order, lambda: information, flags, direct)
+    jumps = at_kink & (may_have_kinks(problem.likelihood) or task.prior is not None) | xp.zeros(
+        len(held), bool
+    )
+    if order == 2 and not (direct and jumps.any()):
+        jumps = jumps | find_kinks(problem, information)
+    return (np.asarray(matrix) if direct else matrix), wrong, jumps
+
+
+def _refusal(task: Task, jumps: Array) -> DerivativeError | None:
+    remedy = (
+        "Pass cov='empirical', or cov='expected' with a support: they need only first derivatives."
+    )
+    if task.no_hessian:
+        return DerivativeError(f"{remedy} {task.no_hessian}")
+    if not jumps.any():
+        return None
+    return DerivativeError(
+        "The score jumps at kinks, as that of a Laplace or quantile loss does, and the Hessian "
+        f"misses the information in those jumps. {remedy} Both hold only if the model is right. "
+        "Otherwise, or if the kink is in the prior, use a bootstrap."
+    )

@@ -1,0 +1,113 @@
+"""When a search ends, and whether it has found a minimum.
+
+No test depends on the units of a parameter. A decrement is compared with the size of one
+observation's term, so a sum of squares in small units is not taken for a flat function.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fisherjax.arrays import Array, namespace
+from fisherjax.engine.expansion import Expansion
+from fisherjax.inference.step import Box, Proposal, natural_units, resolution
+
+
+class Status(IntEnum):
+    GOING = 0  # at the end, it means that the steps ran out
+    CONVERGED = 1
+    BAD_START = 2
+    DIVERGING = 3  # the likelihood levels off as parameters run to infinity
+    UNBOUNDED = 4
+    SADDLE = 5
+    STALLED = 6
+    KINK = 7  # a minimum at which the gradient jumps
+
+
+class Effort(NamedTuple):
+    steps: Any
+    count: Any  # of observations
+    weight: Any  # of an average one
+    enough: Any = 0.0  # a decrement at which to stop early
+    noise: Any = 0.0  # of the value, beyond rounding
+    smooth: Any = True  # False if the function may be flat between two kinks
+
+
+class Trend(NamedTuple):
+    """What the steps so far have shown."""
+
+    first: Any  # the natural units at the start
+    widest: Any  # the greatest so far
+    stride: Any  # the length of the last step, in those
+    contraction: Any  # the factor by which it cut the decrement, if it was Newton's
+    drift: Any  # how many Newton steps in a row were hardly shorter than the one before
+    adrift: Any  # whether that went on while almost nothing was gained
+    idle: Any  # how many Newton steps in a row left the decrement as it was
+
+
+def followed(
+    trend: Trend, step: Array, here: Expansion, next_: Proposal, contraction: Any, effort: Effort
+) -> Trend:
+    """`trend` after a `step` to `here`."""
+    xp, eps, units = namespace(step), float(np.finfo(step.dtype).eps), natural_units(here)
+    widest = xp.maximum(trend.widest, units)
+    stride = xp.linalg.norm(widest * step)
+    # Under separation, each step is as long as the last, and gains a fixed share of what is left.
+    drift = xp.where((stride > 0.85 * trend.stride) & (contraction < 0.9), trend.drift + 1, 0)
+    faint = (next_.decrement < 1e-3 * _unit(here, effort)) | (here.magnitude < 1e-3 * effort.weight)
+    recovers = (contraction < 1e-3) & (next_.least > eps**0.75)
+    adrift = ((drift >= 4) & faint) | (trend.adrift & ~recovers)
+    idle = xp.where((contraction > 0.9) & (contraction < np.inf), trend.idle + 1, 0)
+    first = xp.where(trend.first > 0, trend.first, units)
+    return Trend(first, widest, stride, contraction, drift, adrift, idle)
+
+
+def vanished(here: Expansion, trend: Trend) -> Array:
+    """Which parameters had an effect, and now have none at all."""
+    return (natural_units(here) == 0) & (trend.widest > 0)
+
+
+def verdict(
+    theta: Array,
+    here: Expansion,
+    box: Box,
+    next_: Proposal,
+    trend: Trend,
+    stuck: Any,
+    effort: Effort,
+) -> Any:
+    """The `Status` at `theta`. It is `stuck` if not even the shortest step gains anything."""
+    xp, eps = namespace(theta), float(np.finfo(theta.dtype).eps)
+    decrement, unit, noise = next_.decrement, _unit(here, effort), resolution(theta, here) ** 2
+
+    # Newton's method squares the error, so the contraction is also the share by which the matrix
+    # would change in one more step. A rank is only as sure as the remaining gradient is small.
+    is_regular = next_.least > 100 * xp.sqrt(decrement / unit / effort.count) + eps**0.75
+    sharp = is_regular & (trend.contraction <= eps**0.5) & (decrement <= eps**0.45 * unit)
+    exact = decrement <= xp.maximum(xp.minimum(noise, unit / 100), effort.enough * unit)
+    is_close = decrement <= xp.maximum(eps**0.375 * unit, xp.minimum(100 * noise, unit / 100))
+    settled = (sharp | exact | (is_close & (stuck | (trend.idle >= 2)))) & ~next_.at_saddle
+
+    # Stop before rounding makes the end of a slope look like a minimum.
+    nothing_left = (decrement > here.magnitude / 10) & (here.magnitude < eps**0.6 * effort.weight)
+    levelled = (decrement < eps**0.55 * unit + eps**0.625 * here.magnitude) | nothing_left
+    inside = ((theta > box.lo) & (theta < box.hi)) | (box.lo >= box.hi)
+    on_plateau = vanished(here, trend).any() & inside.all() & effort.smooth
+    soars = (natural_units(here) > trend.first * eps**-0.4).any()
+    verdicts = {
+        Status.DIVERGING: (levelled & (trend.drift >= 4))
+        | ((trend.adrift | on_plateau) & (settled | stuck)),
+        Status.CONVERGED: settled,
+        Status.UNBOUNDED: (here.value < -(eps**-2)) | (soars & (stuck | (noise > 1e3 * unit))),
+        Status.SADDLE: stuck & next_.at_saddle,
+        Status.STALLED: stuck,
+    }
+    status = xp.asarray(Status.GOING)
+    for found, applies in reversed(verdicts.items()):
+        status = xp.where(applies, found, status)
+    return status
+
+
+def _unit(here: Expansion, effort: Effort) -> Any:
+    return namespace(here).minimum(effort.weight, here.magnitude / effort.count)

@@ -1,0 +1,87 @@
+"""White's information-matrix test of the model as a whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, frozen, is_traced, namespace
+from fisherjax.engine.fold import Chunk
+from fisherjax.engine.passes import Arguments, Pass, counted
+from fisherjax.engine.sizes import require_room
+from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
+from fisherjax.inference.result import Fit
+from fisherjax.information.checks import constant
+from fisherjax.matrix.inverse import invert, scaled_by
+
+
+def information_test(result: Fit) -> ChiSquared:
+    """Whether the outer products of the scores match minus the Hessians, as in a right model.
+
+    This is the form of Chesher and Lancaster: n R² of 1 on the scores and the entries of s sᵀ + H.
+    Its degrees of freedom are the rank that those entries add. It rejects too often in small samples.
+    """
+    name = "The information test"
+    ok, solution = require_plain(result, name), result._solved(name)
+    result._require_likelihood(name)
+    if solution.refusal:
+        raise solution.refusal
+    problem, p = constant(solution.task.at(solution.theta)), len(result.names)
+    problem.require_observations("information tests")
+    k = p * (p + 3) // 2
+    require(
+        0 < k < problem.observations,
+        f"{name} needs free parameters, and for {p:,} of them more than {k:,} rows. Fix some.",
+    )
+    require_room(k, k, problem.theta.dtype, 6, "Fix some parameters.")
+
+    # In parameters whose scores are uncorrelated, a redundant column is plainly rounding error.
+    observed = frozen(solution.observed) / result._numbers.count
+    xp, inverse = namespace(observed), invert(observed)
+    root = xp.linalg.cholesky(
+        invert(scaled_by(inverse.scale, observed) + inverse.projector).generalised
+    )
+    root = inverse.scale[:, None] * (root - inverse.projector @ root)
+    sums = problem.fold(Indicators(problem.likelihood, 2), (problem.arguments(), root))
+    gram, total = sums if is_traced(sums) else jax.device_get(sums)
+    values, vectors = xp.linalg.eigh(gram)
+    kept = values > np.finfo(gram.dtype).eps ** 0.75 * values[-1]
+    statistic = xp.sum((total @ vectors) ** 2 / xp.where(kept, values, np.inf))
+    df = kept.sum() - inverse.rank
+    ok &= require(
+        df > 0, "In this model the equality holds for any data, so there is nothing to test."
+    )
+    return chi_squared("Information-matrix test", statistic, df, ok & solution.ok)
+
+
+@dataclass(frozen=True)
+class Indicators(Pass):
+    """Gives Σ w z zᵀ and Σ w z for z = (s, vech(s sᵀ + H)), along the columns of a matrix."""
+
+    def chunk_rows(self, alone: bool) -> int:
+        p = self.likelihood.theta.size
+        return int(np.clip((1 << 21) // (p * (p + self.cut.width)), 1, 1016))
+
+    def start(self, arguments: PyTree) -> PyTree:
+        k = (p := self.likelihood.theta.size) * (p + 3) // 2
+        return jnp.zeros((k, k), self.dtype), jnp.zeros(k, self.dtype)
+
+    def step(self, arguments: tuple[Arguments, jax.Array], state: PyTree, chunk: Chunk) -> PyTree:
+        (theta, consts, filler), root = arguments
+        data, weights = counted(self, filler, chunk)
+        modes, vector = self.modes, bool(self.likelihood.value.shape)
+        first = jax.jacrev if modes.reverse and not (vector and modes.forward) else jax.jacfwd
+        second = jax.jacrev if modes.reverse_again else jax.jacfwd
+
+        def indicators(row: list[Any]) -> jax.Array:
+            f = self.likelihood.near(theta, row, consts)
+            score = first(lambda u: f(theta + root @ u))
+            H, s = second(lambda u: (score(u),) * 2, has_aux=True)(jnp.zeros_like(theta))
+            i, j = np.triu_indices(theta.size)
+            return jnp.concatenate([s, H[..., i, j] + s[..., i] * s[..., j]], axis=-1)
+
+        Z, w = jax.vmap(indicators, axis_size=len(weights))(data), weights.ravel()
+        Z = Z.reshape(len(w), -1)
+        return state[0] + (w * Z.T) @ Z, state[1] + w @ Z

@@ -1,0 +1,27 @@
+"""A progress line for work that turns out to be long."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+_PATIENCE = 3  # seconds
+
+
+@contextmanager
+def progress_line(title: str, show: bool | None) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call after each step. With None, it shows only after a while."""
+    begin, steps, bar = None, 0, None
+
+    def update(note: str) -> None:
+        nonlocal begin, steps, bar
+        begin, steps = begin or time.monotonic(), steps + 1  # the first step compiles
+        if bar is None and (time.monotonic() - begin > _PATIENCE if show is None else show):
+            from tqdm.auto import tqdm  # which takes longer to import than a small fit takes
+
+            bar = stack.enter_context(tqdm(desc=title, unit=" steps", leave=False))
+        if bar is not None:
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(steps - bar.n)
+
+    with ExitStack() as stack:
+        yield update

@@ -1,0 +1,178 @@
+"""A fit never reports a false success."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special, stats
+from oracle import close, least_squares, logit, logit_estimate, logit_sample, normal
+
+import fisherjax as fj
+
+LINKS = {
+    "logit": logit,
+    "probit": lambda b, y, x: stats.norm.logcdf((2 * y - 1) * (x @ b)),
+    "obvious": lambda b, y, x: stats.bernoulli.logpmf(y, jax.nn.sigmoid(x @ b)),
+}
+
+
+@pytest.mark.parametrize("link", LINKS)
+def test_separation_names_the_diverging_parameters(link):
+    y, X = logit_sample(200)
+    with pytest.raises(fj.FitError, match="no finite estimate") as error:
+        fj.fit(LINKS[link], np.zeros(3), X[:, 1] > 0.1, X)
+    assert error.value.params[1] > 20
+
+    X[:, 2] = np.arange(200) < 15
+    y[:15] = 1
+    with pytest.raises(fj.FitError, match=r"diverge \(theta\[2\] up\)"):
+        fj.fit(LINKS[link], np.zeros(3), y, X)
+    X[:, 2] = 1 - X[:, 2]
+    with pytest.raises(fj.FitError, match=r"diverge \(theta\[0\] up, theta\[2\] down\)"):
+        fj.fit(LINKS[link], np.zeros(3), y, X)
+
+
+def test_separation_in_one_row_of_many_and_its_cure():
+    y, X = logit_sample(100_000)
+    X[:, 2] = np.arange(len(y)) != 77
+    with pytest.raises(fj.FitError, match=r"diverge \(theta\[0\] \w+, theta\[2\]"):
+        fj.fit(logit, np.zeros(3), y, X)
+    assert fj.fit(logit, np.zeros(3), y, X, prior=lambda b: -b @ b / 200).stderr()[2] < 10
+
+
+@pytest.mark.parametrize("form", [jnp.exp, lambda v: v])
+def test_a_student_t_that_becomes_normal(form, rng):
+    with pytest.raises(fj.FitError, match=r"diverge \(nu up\)"):
+        fj.fit(
+            lambda p, y: stats.t.logpdf(y, form(p["nu"]), p["m"], p["s"]),
+            {"m": 0, "nu": 2, "s": 1},
+            rng.uniform(size=300),
+        )
+
+
+def test_collinearity_names_the_combination_and_keeps_the_rest(rng):
+    y, X = logit_sample(300)
+    want = fj.fit(logit, np.zeros(3), y, X)
+    with pytest.warns(fj.SingularWarning, match=r"theta\[2\] - 0.5\*theta\[3\]"):
+        result = fj.fit(logit, np.zeros(4), y, np.column_stack([X, 2 * X[:, 2]]))
+    for cov in ("observed", "sandwich", fj.cluster(rng.integers(0, 30, 300))):
+        table, same = result.with_cov(cov).to_pandas(), want.with_cov(cov).to_pandas()
+        close(table[:2], same[:2], 1e-7)
+        assert np.isinf(table["stderr"][2:]).all()
+    derived = result.derived(lambda b: jnp.stack([b[2] + 2 * b[3], b[2]]))
+    np.testing.assert_allclose(derived.stderr(), [want.stderr()[2], np.inf], rtol=1e-7)
+    close(result.aic, want.aic)
+    ends = result.confint(method="profile")
+    close(ends[:2], want.confint(method="profile")[:2], 1e-7)
+    assert np.isinf(ends[2:]).all()
+
+
+@pytest.mark.parametrize("start", [(0.0, 0.0), (1.0, 3.0), (-50.0, 0.1)])
+def test_a_product_of_parameters_is_a_curved_ridge(start, rng):
+    x = rng.normal(size=40)
+    y = 1 + 2 * x + rng.normal(size=40)
+    with pytest.warns(fj.SingularWarning):
+        result = fj.fit(
+            lambda t, y, x: stats.norm.logpdf(y, t[0] * t[1] * x + t[2]), [*start, 0], y, x
+        )
+    X = np.column_stack([x, x**0])
+    close([result.params[0] * result.params[1], result.params[2]], least_squares(y, X)[0])
+    errors = [np.inf, np.inf, np.linalg.inv(X.T @ X)[1, 1] ** 0.5]
+    np.testing.assert_allclose(result.to_pandas()["stderr"], errors, rtol=1e-7)
+
+
+def mixture(p, y):
+    return special.logsumexp(stats.norm.logpdf(y, p["mu"], jnp.exp(p["log_sigma"]))) - np.log(2)
+
+
+def test_an_unbounded_mixture(rng):
+    y = np.append(rng.normal(size=30), 9)
+    start = {"log_sigma": [0, -2], "mu": [0, 8.95]}
+    with pytest.raises(fj.FitError, match=r"unbounded.*log_sigma\[1\] down") as error:
+        fj.fit(mixture, start, y)
+    close(error.value.params["mu"][1], 9, 1e-6)
+    result = fj.fit(mixture, start, y, bounds={"log_sigma": (-3, None)})
+    assert result.at_bound == ["log_sigma[1]"]
+
+
+def test_a_symmetric_start_does_not_end_on_its_saddle(rng):
+    y = np.append(rng.normal(-3, 1, 100), rng.normal(3, 1, 100))
+    result = fj.fit(mixture, {"log_sigma": [0, 0], "mu": [0, 0]}, y)
+    close(np.sort(result.params["mu"]), [y[:100].mean(), y[100:].mean()], 1e-2)
+
+
+def test_a_saddle_with_no_maximum_beyond_it():
+    with pytest.raises(fj.FitError, match=r"unbounded.*saddle.*theta\[1\]"):
+        fj.fit(lambda t, y: y * (t[1] ** 2 - t[0] ** 2), [0.0, 0.0], np.ones(5))
+
+
+def test_minus_a_log_likelihood():
+    with pytest.raises(fj.FitError, match="not its negative"):
+        fj.fit(lambda *row: -logit(*row), np.zeros(3), *logit_sample(50))
+
+
+def test_an_exact_fit_with_unknown_noise():
+    X = np.column_stack([np.ones(9), np.arange(9) / 7])
+    with pytest.raises(fj.FitError, match="unbounded"):
+        fj.fit(normal, {"beta": [0, 0], "sigma": 1}, X @ [1, 2], X)
+
+
+def test_a_start_without_a_likelihood():
+    with pytest.raises(fj.FitError, match=r"cannot start.*rows 1, 2") as error:
+        fj.fit(lambda m, y: stats.expon.logpdf(y, m), 2.5, [3.0, 1.0, 2.0])
+    assert (error.value.params, error.value.rows.tolist()) == (2.5, [1, 2])
+    with pytest.raises(fj.FitError, match="prior"):
+        fj.fit(lambda m, y: stats.norm.logpdf(y, m), -1.0, [3.0], prior=jnp.log)
+    with pytest.raises(fj.DataError, match="missing value"):
+        fj.fit(lambda m, y: stats.norm.logpdf(y, m), 0.0, [3.0, np.nan])
+
+
+def test_a_maximum_at_the_edge_of_the_support():
+    with pytest.raises(fj.FitError, match=r"edge.*row 1") as error:
+        fj.fit(lambda end, y: stats.uniform.logpdf(y, 0, end), 9.0, [1.0, 4.0, 2.0])
+    close(error.value.params, 4, 1e-6)
+
+
+def test_a_run_out_of_steps_can_be_resumed():
+    y, X = logit_sample(80)
+    with pytest.raises(fj.FitError, match="ran out of steps") as error:
+        fj.fit(logit, np.zeros(3), y, X, max_steps=1)
+    close(fj.fit(logit, error.value.params, y, X).params, logit_estimate(y, X))
+
+
+def test_a_wrong_derivative_rule():
+    @jax.custom_jvp
+    def square(r):
+        return r**2
+
+    square.defjvp(lambda r, dr: (square(*r), (2 * r[0] + 1) * dr[0]))
+    with pytest.raises(fj.FisherError, match="rule"):
+        fj.fit(lambda m, y: -square(y - m), 5.0, np.arange(5.0))
+
+
+MISTAKES = {
+    "Did you mean sigma": {"bounds": {"sigm": (0, None)}},
+    "dict of pairs": {"bounds": [(0, 1)]},
+    "leave no room": {"bounds": {"sigma": (2, 2)}},
+    "outside its bounds": {"bounds": {"beta": ([-1, 1], None)}},
+    "one for each of its 2": {"fixed": {"beta": [1, 2, 3]}},
+    "fixed must be a dict": {"fixed": ["sigma"]},
+    "shape of start": {"starts": [{"beta": [0, 0]}]},
+    "prior must be a function": {"prior": {"sigma": 1}},
+    "cov must be": {"cov": "robust"},
+    "needs a model whose": {"cov": "expected"},
+    "depend on their scale": {"cov": "empirical", "sampling_weights": np.ones(5)},
+    "sampling_weights are negative": {"sampling_weights": -np.ones(5)},
+    "one id for each": {"cov": fj.cluster([1, 2])},
+    "missing in row 1": {"cov": fj.cluster(["a", None, "a", "b", "b"])},
+    "one cluster": {"cov": fj.cluster(np.zeros(5))},
+    "fewer lags": {"cov": fj.hac(5)},
+    "All weights are 0": {"weights": np.zeros(5)},
+}
+
+
+@pytest.mark.parametrize("remedy", MISTAKES)
+def test_a_mistake_names_its_remedy(remedy, rng):
+    data = rng.normal(size=5), rng.normal(size=(5, 2))
+    with pytest.raises(fj.FisherError, match=remedy):
+        fj.fit(normal, {"beta": [0, 0], "sigma": 1}, *data, **MISTAKES[remedy])
