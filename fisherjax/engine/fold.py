@@ -35,6 +35,10 @@ class Job(Protocol):
     @property
     def dtype(self) -> np.dtype: ...
 
+    @property
+    def most_rows(self) -> int:
+        """A hard limit on the rows in a chunk."""
+
     def __hash__(self) -> int: ...
 
     def chunk_rows(self, alone: bool) -> int:
@@ -73,16 +77,20 @@ def fold(job: Job, arguments: PyTree, rows: PyTree, n: int, plan: Plan | None = 
 def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
     if not (lanes := _count_lanes(job, arguments, rows, n)):
         return Plan()
-    size = job.chunk_rows(alone=False)
+    size = _chunk_rows(job, alone=False)
     chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
     return Plan(lanes, size << (chunks.bit_length() - 1))
+
+
+def _chunk_rows(job: Job, alone: bool) -> int:
+    return min(job.chunk_rows(alone), job.most_rows)
 
 
 def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
     on_host = jax.default_backend() == "cpu" and not is_traced((arguments, rows))
     leaves = jax.tree.leaves(rows)
     on_host &= all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)  # NumPy has no PRNG keys
-    if not (on_host and leaves and n >= _MOST_LANES * job.chunk_rows(alone=False)):
+    if not (on_host and leaves and n >= _MOST_LANES * _chunk_rows(job, alone=False)):
         return 0
     # Each lane has a state to fill and merge, which must be small beside the data.
     compiled = _compiled(job)
@@ -95,7 +103,7 @@ def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
 def _whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
     """The fold as one program, which JAX can transform."""
     shared = job.prepare(arguments)
-    count = -(-n // job.chunk_rows(alone=True))
+    count = -(-n // _chunk_rows(job, alone=True))
     size = -(-n // count)
 
     def step(i: Any, state: PyTree) -> PyTree:
@@ -118,7 +126,7 @@ def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: A
 
 def _advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
     """The new state, and a value to wait on: the state itself is given away at the next call."""
-    size, length = job.chunk_rows(alone=False), len(jax.tree.leaves(block)[0])
+    size, length = _chunk_rows(job, alone=False), len(jax.tree.leaves(block)[0])
     first, end, offset = span
 
     def step(i: jax.Array, state: PyTree) -> PyTree:

@@ -1,6 +1,7 @@
 """From a jaxpr to a `Program`, and back for the bodies of loops."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fisherjax.engine.primitives import ELEMENTWISE, SMOOTH_RULES
+from fisherjax.engine.primitives import ELEMENTWISE, FACTORINGS, SMOOTH_RULES
 from fisherjax.engine.program import Op, Program, Var, cast
 from fisherjax.errors import ModelError
 from fisherjax.precision import retyped
@@ -200,6 +201,16 @@ def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
             names |= inner_names | {_name(inner)}
             work += inner_work + sum(getattr(var.aval, "size", 0) for var in inner.outvars)
     return frozenset(names - _CALLS.keys()), work * eqn.params.get("length", 1)
+
+
+def factoring_cost(eqn: Any) -> int:
+    """About the work of the largest LAPACK call in an equation."""
+    if eqn is None:
+        return 0
+    if eqn.primitive.name in FACTORINGS:
+        return math.prod(shape := eqn.invars[0].aval.shape) * max(shape, default=1)
+    inner = (e for jaxpr in nested(eqn.params) for e in jaxpr.eqns)
+    return max(map(factoring_cost, inner), default=0)
 
 
 def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype: np.dtype) -> Op:

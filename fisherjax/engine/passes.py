@@ -11,6 +11,7 @@ import numpy as np
 from fisherjax.arrays import PyTree
 from fisherjax.engine.cut import Cut, cut_of
 from fisherjax.engine.fold import Chunk
+from fisherjax.engine.lapack import most_rows
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.sizes import chunk_shape
@@ -63,6 +64,10 @@ class Pass:
     @property
     def modes(self) -> Modes:
         return self.likelihood.modes(self.order)
+
+    @property
+    def most_rows(self) -> int:
+        return most_rows(self.likelihood)
 
     def chunk_rows(self, alone: bool) -> int:
         return chunk_shape(self.cut, self.modes, self.order, alone).rows

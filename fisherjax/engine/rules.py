@@ -1,4 +1,4 @@
-"""Derivative rules for a few of JAX's functions, in place of ones that are inexact, NaN or slow."""
+"""A few of JAX's functions and their derivatives, in place of ones that are inexact, NaN or slow."""
 
 import math
 from collections.abc import Callable
@@ -17,21 +17,52 @@ def _with_rule(f: Callable[..., jax.Array], change: Callable[..., jax.Array]) ->
     return ruled
 
 
+def _gap(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether `a` leads, and exp(-|a - b|)."""
+    gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
+    return gap >= 0, jnp.exp(jnp.where(gap >= 0, -gap, gap))
+
+
+def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
+    """With a series for log1p, which XLA would call for one number at a time on a CPU."""
+    s = (lesser := _gap(a, b)[1]) / (2 + lesser)
+    return jnp.maximum(a, b) + s * _polynomial(s * s, *(2 / k for k in range(1, 33, 2)))
+
+
 def _logaddexp_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
     """One exponential and no logarithm, with a curvature that is exact in both tails."""
-    gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
-    lesser = jnp.exp(jnp.where(gap >= 0, -gap, gap))
-    leading, trailing = jnp.where(gap >= 0, da, db), jnp.where(gap >= 0, db, da)
-    return (leading + lesser * trailing) / (1 + lesser)
+    leads, lesser = _gap(a, b)
+    return (jnp.where(leads, da, db) + lesser * jnp.where(leads, db, da)) / (1 + lesser)
 
 
-def _log_ndtr_change(z: jax.Array, dz: jax.Array) -> jax.Array:
-    """φ/Φ. Far in the lower tail both underflow, and its asymptotic series takes over."""
+def _normal_tail(z: jax.Array) -> tuple[jax.Array, ...]:
+    """Whether Φ(z) is near underflow; then φ/Φ by its series; and else z within range, and Φ."""
     edge = -20 if z.dtype == jnp.float64 else -10
     far, near = jnp.where(z < edge, z, edge), jnp.where(z < edge, edge, jnp.where(z > 40, 40, z))
     series = _polynomial((1 / far) ** 2, 1, -2, 10, -74, 706, -8162, 110410)
-    ratio = math.sqrt(2 / math.pi) * jnp.exp(-(near**2) / 2) / special.erfc(-near / math.sqrt(2))
-    return jnp.where(z < edge, -far - series * (1 / far), ratio) * dz
+    lesser = special.erfc(jnp.where(near < 0, -near, near) / math.sqrt(2)) / 2
+    return (
+        z < edge,
+        -far - series * (1 / far),
+        near,
+        lesser,
+        jnp.where(near < 0, lesser, 1 - lesser),
+    )
+
+
+def _log_ndtr(z: jax.Array) -> jax.Array:
+    """One logarithm, where JAX computes three branches."""
+    is_far, ratio, _, lesser, cdf = _normal_tail(z)
+    log = jnp.log(jnp.where(is_far, ratio * math.sqrt(2 * math.pi), cdf))
+    log = jnp.where(
+        (z > 0) & (lesser < 1e-3), -lesser * _polynomial(lesser, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5), log
+    )
+    return jnp.where(is_far, -(z**2) / 2 - log, log)
+
+
+def _log_ndtr_change(z: jax.Array, dz: jax.Array) -> jax.Array:
+    is_far, ratio, near, _, cdf = _normal_tail(z)
+    return jnp.where(is_far, ratio, jnp.exp(-(near**2) / 2) / (math.sqrt(2 * math.pi) * cdf)) * dz
 
 
 def _betaln(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -63,8 +94,8 @@ def _polynomial(z: jax.Array, *coefficients: float) -> jax.Array:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "logaddexp": _with_rule(jnp.logaddexp, _logaddexp_change),
-    "log_ndtr": _with_rule(special.log_ndtr, _log_ndtr_change),
+    "logaddexp": _with_rule(_logaddexp, _logaddexp_change),
+    "log_ndtr": _with_rule(_log_ndtr, _log_ndtr_change),
     "betaln": _with_rule(_betaln, _betaln_change),
     "erf": _with_rule(special.erf, _bell(2 / math.sqrt(math.pi), 1)),
     "erfc": _with_rule(special.erfc, _bell(-2 / math.sqrt(math.pi), 1)),

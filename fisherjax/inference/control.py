@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
 
 from fisherjax.arrays import is_traced
 
@@ -24,9 +25,39 @@ def loop(going: Callable[[State], Any], advance: Callable[[State], State], state
 
 
 def when(condition: Any, compute: Callable[[], State], otherwise: State) -> State:
-    """Unlike a `cond`, this skips the work under `vmap` too, if no item needs it."""
-    state = condition, otherwise
-    return loop(lambda s: s[0], lambda s: (s[0] & False, compute()), state)[1]
+    """Unlike a plain `cond`, this skips the work under `vmap` too, if no item needs it."""
+    if not is_traced(condition):
+        return compute() if condition else otherwise
+    return either(
+        condition, jax.lax.cond(_in_any_item(condition), compute, lambda: otherwise), otherwise
+    )
+
+
+@custom_vmap
+def _in_any_item(condition: jax.Array) -> jax.Array:
+    return condition.any()
+
+
+_in_any_item.def_vmap(lambda size, axes, condition: (_in_any_item(condition), False))
+
+
+def in_groups(f: Callable[..., State], most: int) -> Callable[..., State]:
+    """`f`, of which a `vmap` runs `most` items at a time. A slow item then holds up few others."""
+    grouped = custom_vmap(f)
+
+    @grouped.def_vmap
+    def _(size: int, batched: Any, *arguments: Any) -> Any:
+        def item(i: jax.Array) -> State:
+            return f(*jax.tree.map(lambda b, v: v[i] if b else v, tuple(batched), arguments))
+
+        # Equal groups: a remainder would be compiled a second time.
+        count = -(-size // most)
+        index = jnp.minimum(jnp.arange(count * -(-size // count)), size - 1).reshape(count, -1)
+        found = jax.lax.map(jax.vmap(item), index)
+        found = jax.tree.map(lambda v: v.reshape(index.size, *v.shape[2:])[:size], found)
+        return found, jax.tree.map(lambda _: True, found)
+
+    return grouped
 
 
 def either(condition: Any, a: State, b: State) -> State:

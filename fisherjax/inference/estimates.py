@@ -29,6 +29,13 @@ def quantile(level: float) -> float:
     return -NormalDist().inv_cdf((1 - level) / 2)
 
 
+def deviations(covariance: Array) -> Array:
+    """The roots of the diagonal. One that is 0, `inf` or NaN spoils no other's derivative."""
+    xp, variances = namespace(covariance), diagonal(covariance)
+    plain = (variances > 0) & (variances < np.inf)
+    return xp.where(plain, xp.sqrt(xp.where(plain, variances, 1)), variances)
+
+
 def wald(values: Array, stderr: Array, level: float) -> Array:
     reach = quantile(level) * stderr
     return namespace((values, reach)).stack([values - reach, values + reach], axis=-1)
@@ -130,7 +137,7 @@ class Derived(Estimates):
         return mapped(wald(self._values, self._stderr(), level), transform)
 
     def _stderr(self) -> Array:
-        return diagonal(self._covariance) ** 0.5
+        return deviations(self._covariance)
 
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
         return self._values, self._stderr(), [f"Delta method. Covariance: {self._label}"], []

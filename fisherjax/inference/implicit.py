@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import Array, PyTree, is_traced, nan_unless
+from fisherjax.arrays import Array, PyTree, is_traced
 from fisherjax.engine.reversal import moves
 from fisherjax.inference.newton import Outcome
 from fisherjax.inference.objective import Objective
@@ -32,7 +32,18 @@ def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
 
         def step(objective: Objective, box: Box, _: Any) -> jax.Array:
             held = jnp.where(low, box.lo, jnp.where(high, box.hi, theta))
-            return nan_unless(smooth, held - inverse @ jnp.where(free, objective(held).gradient, 0))
+            # At a kink, the gradient may not depend on the data at all.
+            anything = sum(
+                v.real.sum()
+                for v in jax.tree.leaves(objective)
+                if is_traced(v) and jnp.issubdtype(v.dtype, jnp.inexact)
+            )
+            spoiled = jnp.where(smooth, 0, jnp.nan) * anything
+            return (
+                held
+                - inverse @ jnp.where(free, objective(held).gradient, 0)
+                + spoiled.astype(theta.dtype)
+            )
 
         return step
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fisherjax.arrays import Array, namespace
 from fisherjax.engine.expansion import Expansion
+from fisherjax.engine.linalg import inv
 from fisherjax.inference.control import either, loop, when
 from fisherjax.inference.newton import Outcome, unevaluated
 from fisherjax.inference.step import Box, natural_units, resolution
@@ -37,7 +38,7 @@ def quasi_newton(
         runs, _, best = state
         units = natural_units(best.at)
         angles = xp.asarray((runs + 1) * np.arange(1, len(start) + 1) ** 1.5, start.dtype)
-        nudge = xp.cos(angles) / xp.where((units > 0) & (runs > 0), 10 * units, np.inf)
+        nudge = (runs > 0) * xp.cos(angles) * xp.minimum(0.1 / units, _size(best.theta) / 100)
         new = _run(expand, xp.clip(best.theta + nudge, *box), box, effort)
         margin = eps**0.5 * effort.weight + eps**0.75 * new.at.magnitude + effort.noise
         agree = new.converged & best.converged & (abs(new.at.value - best.at.value) <= margin)
@@ -50,11 +51,15 @@ def quasi_newton(
     return best._replace(status=xp.where(best.converged & ~agreed, Status.STALLED, best.status))
 
 
+def _size(theta: Array) -> Array:
+    return namespace(theta).where(theta == 0, 1, abs(theta))
+
+
 def _first_inverse(at: Expansion, free: Array) -> Array:
     xp, units = namespace(at), natural_units(at)
     scale = free / xp.where(units > 0, units, 1)
     ridge = np.finfo(units.dtype).eps ** 0.5 * xp.eye(len(units), dtype=units.dtype)
-    return scale * xp.linalg.inv(scale * at.matrix * scale[:, None] + ridge) * scale[:, None]
+    return scale * inv(scale * at.matrix * scale[:, None] + ridge) * scale[:, None]
 
 
 def _run(expand: Callable[[Array], Expansion], start: Array, box: Box, effort: Effort) -> Outcome:
@@ -84,10 +89,16 @@ def _run(expand: Callable[[Array], Expansion], start: Array, box: Box, effort: E
 
         short, long = xp.where(falls, length, short), xp.where(falls, long, length)
         length = xp.where(long < np.inf, (short + long) / 2, 2 * short)
+        # The scores of a few rows say little about the scale, so the first step is a modest one.
+        modest = xp.minimum(1, 1 / abs(direction / xp.maximum(_size(theta), 1)).max())
+        inverse, direction = (xp.where(begins, modest * v, v) for v in (inverse, direction))
         bracket = xp.where(taken, whole, xp.stack([short, length, long]))
         at_stake = abs(here.gradient @ direction) * xp.where(taken, 1, long - short)
         ends = at_stake <= resolution(theta, here) * xp.sqrt(here.magnitude)
-        status = xp.where(ends, xp.where(turned, Status.KINK, Status.STALLED), Status.GOING)
+        drowned = abs(here.gradient @ direction) < effort.noise / 100
+        status = xp.where(
+            ends, xp.where(turned | drowned, Status.KINK, Status.STALLED), Status.GOING
+        )
         status = xp.where(begins & ~falls, Status.BAD_START, status)
         status = xp.where(here.value < -(eps**-2), Status.UNBOUNDED, status)
         heading = xp.where(taken, natural_units(here) * step, heading)

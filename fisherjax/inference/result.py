@@ -12,12 +12,12 @@ from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
 from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
 from fisherjax.inference.delta import linearise, undetermined
-from fisherjax.inference.estimates import Derived, Estimates, mapped, wald
+from fisherjax.inference.estimates import Derived, Estimates, deviations, mapped, wald
 from fisherjax.inference.profile import profile_intervals
 from fisherjax.inference.solution import Solution
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
 from fisherjax.matrix.fisher import Fisher, evaluated_at
-from fisherjax.matrix.inverse import Inverse, diagonal, invert, scaled_by, with_unknowns
+from fisherjax.matrix.inverse import Inverse, diagonal, invert, with_unknowns
 from fisherjax.matrix.table import singular_note
 from fisherjax.names import entries
 from fisherjax.parameters import Layout, Subset
@@ -147,7 +147,7 @@ class Fit(Estimates):
 
     def stderr(self) -> PyTree:
         """The square roots of the diagonal of `covariance`, shaped like `params`: 0 if fixed."""
-        stderr = diagonal(self._covariance()) ** 0.5
+        stderr = deviations(self._covariance())
         xp, index = namespace(stderr), np.cumsum(self._free) * self._free
         padded = xp.concatenate([xp.zeros((*stderr.shape[:-1], 1), stderr.dtype), stderr], axis=-1)
         return self._about.layout.unravel(padded[..., index])
@@ -183,7 +183,7 @@ class Fit(Estimates):
         self._require_interior(
             "A Wald interval", np.isin(np.arange(len(self.names)), index), remedy
         )
-        ends = wald(self._theta, diagonal(self._covariance()) ** 0.5, level)
+        ends = wald(self._theta, deviations(self._covariance()), level)
         return mapped(ends[..., index, :], transform)
 
     def derived(self, fn: Callable[..., Any]) -> Derived:
@@ -256,8 +256,9 @@ class Fit(Estimates):
                 f"This covariance ({self._about.label}) gives a negative variance, as clustering in "
                 "several ways can with few groups. Cluster in the coarsest way alone."
             )
-        usable = nan_unless(~(held | negative), namespace(V).ones_like(diagonal(V)))
-        return with_unknowns(scaled_by(usable, (V + V.mT) / 2), unknown)
+        unusable = (held | negative)[..., None]
+        V = namespace((V, unusable)).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
+        return with_unknowns(V, unknown)
 
     def _solved(self, purpose: str) -> Solution:
         if self._solution is None:
@@ -304,7 +305,7 @@ class Fit(Estimates):
                 f"On a bound: {listing(self.at_bound, 20)}. The other errors take it as fixed."
             )
         try:
-            stderr = diagonal(self._covariance(warn=False)) ** 0.5
+            stderr = deviations(self._covariance(warn=False))
             if (inverse := self._inverse(warn=False)).undetermined.any():
                 notes.append(singular_note(directions(self.names, inverse)))
         except FisherError as error:

@@ -8,13 +8,15 @@ import numpy as np
 
 from fisherjax.arrays import Array, is_traced, namespace
 from fisherjax.engine.expansion import Expansion
-from fisherjax.inference.control import either, loop, when
+from fisherjax.engine.passes import Flags
+from fisherjax.inference.control import either, in_groups, loop, when
 from fisherjax.inference.newton import Outcome, newton, unevaluated
 from fisherjax.inference.objective import Objective
 from fisherjax.inference.quasi_newton import quasi_newton
 from fisherjax.inference.step import Box
 from fisherjax.inference.stopping import Effort, Status
 
+_CACHED = 1 << 19  # numbers
 Watch = Callable[[Expansion], None]
 
 
@@ -25,6 +27,10 @@ class Search(NamedTuple):
     box: Box
     effort: Effort
     closeness: Any  # the decrement at which the rough stage ends
+
+    @property
+    def exact(self) -> Objective:
+        return self.second or self.first  # type: ignore[return-value]
 
 
 def best_of(search: Search, starts: Array, watch: Watch | None = None) -> tuple[Outcome, Any]:
@@ -39,6 +45,13 @@ def best_of(search: Search, starts: Array, watch: Watch | None = None) -> tuple[
 
 @jax.jit
 def _compiled(search: Search, starts: jax.Array) -> tuple[Outcome, Any]:
+    if jax.default_backend() != "cpu":
+        return _best(search, starts)
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(search.exact)) + 20 * starts.shape[1] ** 2
+    return in_groups(_best, max(1, _CACHED // numbers))(search, starts)
+
+
+def _best(search: Search, starts: jax.Array) -> tuple[Outcome, Any]:
     with jax.default_matmul_precision("highest"):
         found = jax.lax.map(lambda start: _from(search, start, None), starts)
     best = (
@@ -52,7 +65,12 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
 
     def watched(objective: Objective) -> Callable[[Array], Expansion]:
         def expand(theta: Array) -> Expansion:
-            found = objective(theta)
+            try:
+                found = objective(theta)
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if "callback" not in str(error):  # which is how a solver says that it gave up
+                    raise
+                return unevaluated(theta).at._replace(flags=Flags(failed=np.True_))
             if watch:
                 watch(found)
             return found
@@ -61,8 +79,7 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
 
     def finish(theta: Array) -> Outcome:
         if search.second is None:
-            assert search.first is not None
-            return quasi_newton(watched(search.first), theta, box, effort)
+            return quasi_newton(watched(search.exact), theta, box, effort)
         found = newton(watched(search.second), theta, box, effort)
         if (first := search.first) is None:
             return found
@@ -70,7 +87,7 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
         end = when(stopped, lambda: quasi_newton(watched(first), found.theta, box, effort), found)
         # Where the gradient vanishes after all, Newton's method supplies the Hessian.
         again = stopped & (end.status == Status.CONVERGED)
-        at = when(again, lambda: search.second(end.theta), end.at)  # type: ignore[misc]
+        at = when(again, lambda: search.exact(end.theta), end.at)
         return either(end.converged, end._replace(at=at), found)
 
     if search.rough is None:

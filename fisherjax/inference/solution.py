@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
-from fisherjax.engine.cancellation import without
+from fisherjax.engine.cancellation import can_cancel, without
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.kinks import may_have_kinks
 from fisherjax.errors import DerivativeError, ParameterError, listing
+from fisherjax.inference.control import when
 from fisherjax.inference.failures import failure
 from fisherjax.inference.implicit import differentiable
 from fisherjax.inference.newton import Outcome
@@ -36,7 +37,7 @@ class Solution:
     search: Search
     theta: Array  # a hair inside any bound that it is on
     value: Any  # minus the log-likelihood and the log-prior
-    curvature: Array
+    curvature: Array  # from which the rank is read
     observed: Array  # with the prior; NaN if it is refused
     ok: Any
     refusal: DerivativeError | None  # of the observed information, in a direct call
@@ -65,7 +66,17 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     if direct and not ok:
         raise failure(task, found._replace(status=Status.STALLED), starts[0])
     refusal = _refusal(task, jumps) if direct else None
-    observed = nan_unless(~jumps.any() & (task.no_hessian is None), curvature)
+    refused = jumps.any() | (task.no_hessian is not None)
+    observed = nan_unless(~refused, curvature)
+    if first := search.first:
+        # The scores show the rank too, unless the rows are too few.
+        enough, identity = (
+            task.problem.observations > len(theta),
+            np.eye(len(theta), dtype=theta.dtype),
+        )
+        curvature = when(
+            refused, lambda: first(found.theta).matrix if enough else identity, curvature
+        )
     notes = (
         (f"The best of {len(starts)} starts, of which {count} converged.",)
         if direct and len(starts) > 1
@@ -87,13 +98,11 @@ def _cancelled(task: Task, start: Array, xp: Any) -> Array:
     """Parameters that cancel out stay where they are: rounding would send them anywhere."""
     problem, search = constant(task.at(start)), task.search
     information = xp.zeros_like(start)
-    if xp is np and (objective := search.second or search.first):
-        is_subsample = search.rough and search.rough.terms[0].job == objective.terms[0].job
-        at = (search.rough if is_subsample and search.rough else objective)(start)
+    if xp is np and can_cancel(problem.likelihood):
+        is_subsample = search.rough and search.rough.terms[0].job == search.exact.terms[0].job
+        at = (search.rough if is_subsample and search.rough else search.exact)(start)
         information = np.diagonal(at.matrix) / (search.effort.count * search.effort.weight)
-        if not (
-            abs(information) * np.maximum(start**2, 1) < np.finfo(start.dtype).eps ** 0.5
-        ).any():
+        if (abs(information) * np.maximum(start**2, 1) > np.finfo(start.dtype).eps ** 0.5).all():
             return np.zeros(len(start), bool)
     absent = find_cancelled(problem, 1, information, lambda: sample(problem, 16))
     if absent is None:

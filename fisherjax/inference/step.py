@@ -6,6 +6,7 @@ import numpy as np
 
 from fisherjax.arrays import Array, namespace
 from fisherjax.engine.expansion import Expansion
+from fisherjax.engine.linalg import eigh, solve_positive
 from fisherjax.inference.control import either, loop, when
 
 
@@ -117,7 +118,7 @@ def _bowl(matrix: Array, gradient: Array, free: Array, noise: Any) -> Bowl:
     gradient = xp.where(free, gradient, 0)
 
     def by_eigenvalues() -> Bowl:
-        values, vectors = xp.linalg.eigh(matrix)
+        values, vectors = eigh(matrix)
         parts, floor = gradient @ vectors, 30 * eps * xp.maximum(abs(values).max(), 1)
         # Along a redundant direction, the gradient is rounding error.
         idle = abs(parts) < 100 * (noise + eps * abs(parts).max())
@@ -128,11 +129,7 @@ def _bowl(matrix: Array, gradient: Array, free: Array, noise: Any) -> Bowl:
             (vectors * sizes) @ vectors.T, vectors @ parts, newton, values[0], vectors[:, 0]
         )
 
-    try:
-        least = xp.diagonal(xp.linalg.cholesky(matrix)).min() ** 2
-        newton = xp.linalg.solve(matrix, -gradient)
-    except np.linalg.LinAlgError:
-        return by_eigenvalues()
+    newton, least = solve_positive(matrix, -gradient)
     bowl = Bowl(matrix, gradient, newton, least, xp.zeros_like(gradient))
     return when(~(least > eps**0.5), by_eigenvalues, bowl)
 
@@ -140,7 +137,7 @@ def _bowl(matrix: Array, gradient: Array, free: Array, noise: Any) -> Bowl:
 def _to_the_edge(bowl: Bowl, metric: Array, radius: Any) -> Array:
     """The damped step of length `radius`, by Newton's method on 1 / length (Moré and Sorensen)."""
     xp, eps = namespace(bowl), float(np.finfo(metric.dtype).eps)
-    values, vectors = xp.linalg.eigh(bowl.matrix / metric / metric[:, None])
+    values, vectors = eigh(bowl.matrix / metric / metric[:, None])
     values, parts = xp.maximum(values, eps * values[-1]), (bowl.gradient / metric) @ vectors
     damping = xp.maximum((abs(parts) / radius - values).max(), 0)
     for _ in range(4):

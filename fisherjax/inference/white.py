@@ -9,12 +9,13 @@ import numpy as np
 
 from fisherjax.arrays import PyTree, frozen, is_traced, namespace
 from fisherjax.engine.fold import Chunk
+from fisherjax.engine.linalg import eigh
 from fisherjax.engine.passes import Arguments, Pass, counted
 from fisherjax.engine.sizes import require_room
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
 from fisherjax.inference.result import Fit
 from fisherjax.information.checks import constant
-from fisherjax.matrix.inverse import invert, scaled_by
+from fisherjax.matrix.inverse import invert
 
 
 def information_test(result: Fit) -> ChiSquared:
@@ -40,15 +41,13 @@ def information_test(result: Fit) -> ChiSquared:
     # In parameters whose scores are uncorrelated, a redundant column is plainly rounding error.
     observed = frozen(solution.observed) / result._numbers.count
     xp, inverse = namespace(observed), invert(observed)
-    root = xp.linalg.cholesky(
-        invert(scaled_by(inverse.scale, observed) + inverse.projector).generalised
-    )
-    root = inverse.scale[:, None] * (root - inverse.projector @ root)
+    sizes, axes = eigh(frozen(inverse.pseudo))
+    root = inverse.scale[:, None] * axes * xp.sqrt(xp.where(sizes > 1e-3 / p, sizes, 0))
     sums = problem.fold(Indicators(problem.likelihood, 2), (problem.arguments(), root))
     gram, total = sums if is_traced(sums) else jax.device_get(sums)
-    values, vectors = xp.linalg.eigh(gram)
+    values, vectors = eigh(frozen(gram))
     kept = values > np.finfo(gram.dtype).eps ** 0.75 * values[-1]
-    statistic = xp.sum((total @ vectors) ** 2 / xp.where(kept, values, np.inf))
+    statistic = xp.sum((frozen(total) @ vectors) ** 2 / xp.where(kept, values, np.inf))
     df = kept.sum() - inverse.rank
     ok &= require(
         df > 0, "In this model the equality holds for any data, so there is nothing to test."

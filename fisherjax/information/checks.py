@@ -100,7 +100,8 @@ def constant(problem: Problem) -> Problem:
 def sample(problem: Problem, most: int) -> Rows:
     """Rows from all over the data, with explicit weights."""
     data, weights = problem.rows
-    size = min(problem.n, most, Pass(problem.likelihood, 1).chunk_rows(alone=True))
+    job = Pass(problem.likelihood, 1)
+    size = min(problem.n, most, job.chunk_rows(alone=True), job.most_rows)
     if weights is None:
         weights = np.ones((size, *problem.likelihood.value.shape))
         index = np.arange(size) * problem.n // size

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.engine.linalg import eigh, inv
 
 # An eigenvalue below this many roundings of the largest is zero. Summing a million rows leaves
 # about a hundred.
@@ -78,7 +79,7 @@ def invert(matrix: Array, rounding: float | None = None) -> Inverse:
 
 
 def _invert(matrix: Any, rounding: float) -> Inverse:
-    xp, sizes = namespace(matrix), abs(diagonal(matrix))
+    xp, sizes = namespace(matrix), namespace(matrix).abs(diagonal(matrix))
     finite = xp.isfinite(matrix).all(axis=(-2, -1))
     scale = 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
     scaled = scaled_by(scale, matrix)
@@ -86,16 +87,13 @@ def _invert(matrix: Any, rounding: float) -> Inverse:
     # Eigenvectors have no derivative at a repeated eigenvalue, so they only decide the rank.
     fixed = frozen(xp.where(finite[..., None, None], scaled, 0))
     # Beside a zero on the diagonal, any entry at all makes the matrix indefinite, in any units.
-    values, vectors = xp.linalg.eigh(xp.where(_in_either(sizes == 0), xp.sign(fixed), fixed))
+    values, vectors = eigh(xp.where(_in_either(sizes == 0), xp.sign(fixed), fixed))
     tolerance = _ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=0)
     indefinite = (values < -tolerance).any(axis=-1)
     ok = (finite & ~indefinite)[..., None]
     projector = (vectors * (abs(values) <= tolerance)[..., None, :]) @ vectors.mT
     identity = xp.eye(matrix.shape[-1], dtype=matrix.dtype)
-    pseudo = (
-        xp.linalg.inv(xp.where(ok[..., None], scaled + projector, identity + 0 * scaled))
-        - projector
-    )
+    pseudo = inv(xp.where(ok[..., None], scaled + projector, identity + 0 * scaled)) - projector
 
     # Rounding turns a null vector towards a parameter by about this much.
     drift = tolerance * xp.linalg.norm(frozen(pseudo), axis=-2)
