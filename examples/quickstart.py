@@ -1,4 +1,4 @@
-"""Standard errors for a likelihood of your own: regression with heavy-tailed noise.
+"""Fit a likelihood of your own: regression with heavy-tailed noise.
 
 The data are 21 days of a plant that oxidises ammonia, with a few well-known outliers. They are in
 the public domain, from K. A. Brownlee, Statistical Theory and Methodology in Science and
@@ -7,9 +7,8 @@ Engineering (2nd edition, 1965).
 
 from pathlib import Path
 
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
+from jax.scipy import stats
 
 import fisherjax as fj
 
@@ -18,16 +17,12 @@ y, X = table[:, 0], np.column_stack([np.ones(len(table)), table[:, 1:]])
 
 
 def loglik(params, y, x):
-    """One day, with Student-t noise on 4 degrees of freedom. Constants do not matter."""
-    z = (y - x @ params["beta"]) / jnp.exp(params["log_sigma"])
-    return -params["log_sigma"] - 2.5 * jnp.log1p(z**2 / 4)
+    """One day, with Student-t noise on 4 degrees of freedom."""
+    return stats.t.logpdf(y, 4, x @ params["beta"], params["sigma"])
 
 
-# Newton's method, from least squares.
-theta, unravel = ravel_pytree({"beta": np.linalg.lstsq(X, y)[0], "log_sigma": 1.0})
-for _ in range(10):
-    F = fj.observed(loglik, unravel(theta), y, X)
-    theta += F.covariance() @ fj.scores(loglik, unravel(theta), y, X).sum(axis=0)
-
+result = fj.fit(loglik, {"beta": np.zeros(4), "sigma": 1.0}, y, X, bounds={"sigma": (0, None)})
 print("Stack loss on a constant, air flow, water temperature and acid concentration\n")
-print(fj.observed(loglik, unravel(theta), y, X))
+print(result.summary())
+print("\nProfile interval of sigma:", result.confint(method="profile", names="sigma")[0].round(3))
+print("No effect of acid?", fj.wald_test(result, {"beta[3]": 0}))

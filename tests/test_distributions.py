@@ -42,6 +42,12 @@ EXACT = {
         lambda t: dist.Categorical(jnp.append(t / 10, 1 - t.sum() / 10)),
         lambda: (np.diag([5, 10 / 3]) + 2) / 100,
     ),
+    "a mixture of Poissons": (
+        lambda t: dist.MixtureSameFamily(dist.Categorical(np.ones(2) / 2), dist.Poisson(t)),
+        lambda: by_summation(
+            lambda t, y: jnp.log(stats.poisson.pmf(y, t).mean()), [2, 3], np.arange(50.0)
+        ),
+    ),
     "a batch of Poissons": (
         lambda t: dist.Poisson(t[0] + t[1] * SCALES).to_event(1),
         lambda: sum(np.outer([1, s], [1, s]) / (2 + 3 * s) for s in SCALES),

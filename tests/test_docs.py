@@ -25,20 +25,21 @@ def test_a_page_prints_what_it_shows(page, capsys):
 
 def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
     example = runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
-    y, X, theta = example["y"], example["X"], np.asarray(example["theta"])
+    y, X, params = example["y"], example["X"], example["result"].params
+    theta = np.append(params["beta"], params["sigma"])
 
     def loss(t):
-        return -scipy.stats.t.logpdf(y, 4, X @ t[:4], np.exp(t[4])).sum()
+        return -scipy.stats.t.logpdf(y, 4, X @ t[:4], t[4]).sum()
 
     assert scipy.optimize.minimize(loss, theta + 0.01).fun > loss(theta) - 1e-9
-    assert cut(example["loglik"], example["unravel"](theta), y, X).predictors
-    assert re.search(r"log_sigma +0\.705\d+ +0\.230", capsys.readouterr().out)
+    assert cut(example["loglik"], params, y, X).predictors
+    assert re.search(r"sigma +2\.024\d+ +0\.46", capsys.readouterr().out)
 
 
 def test_imports_point_down():
     layers = (
-        "errors progress precision arrays parameters names data engine integration support models matrix "
-        "information inference validity"
+        "errors progress precision arrays parameters names data engine integration support models "
+        "matrix information inference validity"
     )
     rank = {name: i for i, name in enumerate(layers.split())}
     package = ROOT / "fisherjax"

@@ -288,8 +288,9 @@ def test_a_dropped_constant_is_allowed_on_request():
     alike(fj.expected(fj.Model(loglik, real, normalized=False), [3.0, 2.0]), np.diag([0.25, 0.5]))
 
 
-def test_single_precision():
-    loglik, support, information, (theta, *_) = FAMILIES["student"]
+@pytest.mark.parametrize("name", ["student", "geometric"])
+def test_single_precision(name):
+    loglik, support, information, (theta, *_) = FAMILIES[name]
     F = fj.expected(fj.Model(loglik, support), np.array(theta), dtype=jnp.float32)
     assert F.matrix.dtype == np.float32
     alike(F, information(*theta), 1e-3)

@@ -41,6 +41,19 @@ MODELS = {
     "a kink on a mode": fj.Model(kink_on_a_mode, real),
     "Poisson": fj.Model(lambda t, y, x: stats.poisson.logpmf(y, 50 * decay(t, x)), counts),
     "gamma": fj.Model(lambda t, y, x: stats.gamma.logpdf(y, t[0] * x, 0, t[1]), positive),
+    "a mixture without logsumexp": fj.Model(
+        lambda t, y, x: jnp.log((stats.norm.pdf(y, t[0] * x, t[1]) + stats.norm.pdf(y)) / 2), real
+    ),
+    "faint pixels": fj.Model(
+        lambda t, y, x: stats.poisson.logpmf(
+            y, t[0] * jnp.exp(-((jnp.arange(60) - t[1] * x) ** 2))
+        ),
+        fj.support.independent(counts),
+    ),
+    "Gaussian, with a mask": fj.gaussian(
+        lambda t, x: t[0] * (x - np.array([0, 9, -1])) ** t[1],
+        lambda t, x: t[0] * np.array([1, np.inf, 2]),
+    ),
     "Gaussian": fj.gaussian(decay, lambda t, x: 0.1 + decay(t, x)),
     "Gaussian, with stopped noise": fj.gaussian(
         decay, lambda t, x: 0.1 + decay(jax.lax.stop_gradient(t), x)
@@ -68,6 +81,8 @@ def test_a_censoring_time_against_its_closed_form():
 
     close(jax.grad(information)(jnp.array(1.1)), np.exp(-2.2) / 2, 1e-8)
     close(jax.hessian(information)(jnp.array(1.1)), -np.exp(-2.2), 1e-7)
+    assert np.isnan(jax.grad(information)(jnp.array(0.0)))
+    close(jax.grad(lambda rate: fj.expected(model, rate, [np.inf]).matrix[0, 0])(2.0), -0.25, 1e-7)
 
 
 def test_a_weight_of_zero_and_a_setting_that_all_rows_share():

@@ -87,3 +87,18 @@ def test_rows_with_their_own_keys_and_a_callback_on_the_data():
 def test_scores_of_more_rows_than_are_computed_at_once():
     beta, y, X = logit_data(3_000_001)
     close(fj.scores(logit, beta, y, X), (y - 1 / (1 + np.exp(-X @ beta)))[:, None] * X)
+
+
+def test_a_matrix_in_each_of_many_rows_does_not_hang(rng):
+    """jaxlib 0.10 deadlocks on two cores if two large batches reach LAPACK at once."""
+    x = rng.uniform(1, 2, (3000, 8))
+
+    def loglik(t, y, x):
+        return jax.scipy.stats.multivariate_normal.logpdf(y, t[0] * x, t[1] * jnp.diag(x))
+
+    r = x**2 - x
+    want = [[x.sum(), r.sum()], [r.sum(), (r**2 / x).sum() - x.size / 2]]
+    close(fj.observed(loglik, np.ones(2), x**2, x).matrix, want)
+    batch = fj.Fisher(x[:, None] * np.eye(8), list("abcdefgh"))
+    found = jax.jit(lambda F: [(k * F).covariance() for k in (1, 2, 4)])(batch)
+    close(found[2][:, 0, 0], 1 / (4 * x[:, 0]))

@@ -188,3 +188,24 @@ def test_the_report_on_other_kinds_of_model():
         "theta[1] does not have mean zero"
         in fj.check(wide, [0.0, 1.0], key=jax.random.key(0)).reason
     )
+
+
+def fringe(frequency, y, t):
+    return stats.binom.logpmf(y, 10, (1 + jnp.cos(frequency * t)) / 2)
+
+
+@pytest.mark.parametrize("support", [integers(0, 10), lambda t: integers(0, 10 + 0 * t)])
+def test_a_probability_of_zero_counts_only_if_it_stays_zero(support):
+    model = fj.Model(fringe, support)
+    alike(fj.expected(model, 1.0, np.array([0.0, 2.0])), 40)
+    with pytest.raises(fj.RegularityError, match="exactly 0 in row 1"):
+        fj.expected(model, 1.0, np.array([0, np.pi, 2]))
+    assert np.isnan(jax.jit(lambda t: fj.expected(model, 1.0, t).matrix)(np.array([np.pi])))
+
+
+def test_a_mean_of_zero():
+    model = fj.Model(lambda b, y, x: stats.poisson.logpmf(y, x @ b), counts)
+    X = np.array([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3]])
+    alike(fj.expected(model, np.ones(3), X), np.diag([1, 2, 3]))
+    with pytest.raises(fj.RegularityError, match="exactly 0 in row 2"):
+        fj.expected(model, np.array([1.0, 0, 1]), X)

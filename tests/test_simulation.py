@@ -61,15 +61,8 @@ def test_a_time_series():
 
 
 def test_a_response_that_is_a_dict():
-    def loglik(rate, y, c):
-        return y["event"] * jnp.log(rate) - rate * y["time"]
-
-    def sample(key, rate, c):
-        time = jax.random.exponential(key) / rate
-        return {"time": jnp.minimum(time, c), "event": time < c}
-
     c = np.array([0.3, 1.0])
-    F = fj.expected(fj.Model(loglik, sample=sample), 2.0, c, key=KEY)
+    F = fj.expected(fj.Model(event, sample=censor), 2.0, c, key=KEY)
     within_its_error(F, np.array([[np.sum(1 - np.exp(-2 * c)) / 4]]))
 
 
@@ -107,3 +100,42 @@ def test_refusals(cause):
     model, options = REFUSED[cause]
     with pytest.raises(fj.ModelError, match=cause):
         fj.expected(model, 1.0, **{"key": KEY, **options})
+
+
+def event(rate, y, end):
+    return y["seen"] * jnp.log(rate) - rate * y["time"]
+
+
+def censor(key, rate, end):
+    time = jax.random.exponential(key) / rate
+    return {"time": jnp.minimum(time, end), "seen": time < end}
+
+
+UNFOLLOWED = {
+    "censoring": fj.Model(event, sample=censor),
+    "truncation": fj.Model(
+        lambda m, y, lo: stats.norm.logpdf(y, m) - stats.norm.logsf(lo, m),
+        sample=lambda key, m, lo: m + jax.random.truncated_normal(key, lo - m, np.inf),
+    ),
+    "a dropped term": fj.Model(
+        lambda m, y, s: -(((y - m) / s) ** 2) / 2,
+        sample=lambda key, m, s: m + s * jax.random.normal(key),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNFOLLOWED)
+def test_a_design_gradient_that_fixed_draws_cannot_give_is_nan(name):
+    def information(x):
+        return fj.expected(UNFOLLOWED[name], 2.0, x, key=KEY, draws=4000).matrix[0, 0]
+
+    value, slope = jax.value_and_grad(information)(np.array([1.0]))
+    assert value > 0
+    assert np.isnan(slope).all()
+
+
+def test_a_design_gradient():
+    x = np.array([[2.0], [0.5]])
+    slope = jax.grad(lambda x: fj.expected(LOGIT, [0.7], x, key=KEY).matrix[0, 0])(x)
+    p = scipy.special.expit(0.7 * x)
+    np.testing.assert_allclose(slope, p * (1 - p) * x * (2 + 0.7 * x * (1 - 2 * p)), rtol=0.05)

@@ -217,9 +217,6 @@ def test_an_invalid_branch_that_is_not_selected(term, rng):
 @pytest.mark.parametrize(
     ("loglik", "y", "error", "message"),
     [
-        (lambda p, y: special.xlogy(y, p * y), [1.0, 0], fj.DerivativeError, "exactly 0"),
-        (lambda p, y: stats.poisson.logpmf(y, p * y), [1, 0], fj.DerivativeError, "exactly 0"),
-        (lambda p, y: stats.binom.logpmf(3, 3, p * y), [0.5, 1], fj.DerivativeError, "exactly"),
         (lambda p, y: -((y / p) ** 1.5), [1.0, 0], fj.DerivativeError, "power at 0"),
         (lambda p, y: jnp.log(stats.norm.cdf(p * y)), [1.0, -40], fj.ModelError, "logcdf"),
         (lambda p, y: stats.poisson.logpmf(y, p), [1, 2.5], fj.ModelError, "whole number"),
@@ -234,6 +231,11 @@ def test_what_is_not_finite_names_its_row(loglik, y, error, message):
         fj.observed(loglik, 1.0, y)
     alone = fj.observed(loglik, 1.0, y[:1]).matrix
     close(fj.observed(loglik, 1.0, y, weights=[1, 0]).matrix, alone)
+
+
+def test_a_certain_outcome_has_derivatives():
+    close(fj.observed(lambda p, y: stats.poisson.logpmf(y, p * y), 1.0, [1, 0]).matrix, [[1]])
+    close(fj.scores(lambda p, y: stats.binom.logpmf(3, 3, p * y), 1.0, [0.5, 1]), [[3], [3]])
 
 
 def test_scores_that_are_not_finite():

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.scipy import special
 
 from fisherjax.engine.branches import guard
 from fisherjax.engine.jaxprs import flatten
 from fisherjax.engine.primitives import COMPARISONS, ELEMENTWISE
 from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.repairs import repair
 from fisherjax.errors import ModelError
 
 ENTRYWISE = ELEMENTWISE | COMPARISONS | {
@@ -20,8 +20,6 @@ ENTRYWISE = ELEMENTWISE | COMPARISONS | {
     *("bessel_i0e", "bessel_i1e", "regularized_incomplete_beta"),
 }  # fmt: skip
 
-# These were traced for one shape, and have to be called again for another.
-_RETRACED = {"xlogy": special.xlogy, "xlog1py": special.xlog1py, "logit": special.logit}
 _ALONG_AXES: dict[str, Any] = {
     "reduce_and": jnp.all,
     "reduce_or": jnp.any,
@@ -66,11 +64,9 @@ def _run(op: Op, rank: int, dtype: Any) -> Callable[..., Sequence[Any]]:
 
     f: Callable[..., Any]
     name, params = op.name, op.params
-    if name in _RETRACED:
-        f = _RETRACED[name]
-    elif name in ENTRYWISE:
+    if name in ENTRYWISE:
         return op.run
-    elif name in _ALONG_AXES:
+    if name in _ALONG_AXES:
         f = partial(_ALONG_AXES[name], axis=later(*params.get("axes", params.get("dimensions"))))
     elif name in _JOINS:
         (axis,) = later(params.get("dimension", params.get("axis")))
@@ -81,7 +77,9 @@ def _run(op: Op, rank: int, dtype: Any) -> Callable[..., Sequence[Any]]:
         shape, axes = params["shape"][rank:], later(*kept[rank:])
         f = partial(jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes)
     elif "call_jaxpr" in params:  # a custom rule, which cannot be called for another shape
-        body = for_one_entry(flatten(params["call_jaxpr"], dtype), rank, dtype)
+        body = for_one_entry(
+            repair(flatten(params["call_jaxpr"], dtype), (), (), dtype), rank, dtype
+        )
         return guard(body, body.inputs)
     else:
         raise _entangled(name)

@@ -60,8 +60,15 @@ class Head:
         def twice(varying: list[Any]) -> tuple[jax.Array, jax.Array]:
             return (value := self.log([*varying, *fixed], y)), value
 
-        if not varying:
-            return self.log(inputs, y), []
+        def slope(i: int) -> jax.Array:
+            def along(v: jax.Array) -> jax.Array:
+                return twice([*varying[:i], v, *varying[i + 1 :]])[0]
+
+            return jax.jvp(along, (varying[i],), (jnp.ones_like(varying[i]),))[1][None]
+
+        # Forward mode is as fast for a few scalars, and no unselected branch can make it NaN.
+        if not varying or (self.modes.forward and self.size == len(varying) <= 3):
+            return self.log(inputs, y), list(map(slope, range(len(varying))))
         derivative = jax.grad if self.modes.reverse else jax.jacfwd
         scores, value = derivative(twice, has_aux=True)(varying)
         return value, [score.ravel() for score in scores]

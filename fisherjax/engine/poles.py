@@ -1,7 +1,7 @@
 """Shapes and scales below zero, where JAX's densities are finite again, and mean nothing.
 
-`gammaln` is the logarithm of |Γ|, and `norm.logpdf` sees only the square of its scale. So a long step
-of an optimiser can cross the pole at zero without noticing.
+`gammaln` is the logarithm of |Γ|, and `norm.logpdf` sees only the square of its scale. So a long
+step of an optimiser can cross the pole at zero without noticing.
 """
 
 from dataclasses import replace

@@ -3,12 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import special
 
 from fisherjax.engine.branches import guard
 from fisherjax.engine.indices import check_indices, from_data
@@ -17,7 +16,6 @@ from fisherjax.engine.primitives import SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.rules import RULES
 
-Repair: TypeAlias = Callable[[Program, Sequence[Var], Sequence[Var], np.dtype], Program]
 _POLES = {"xlogy": 0, "xlog1py": -1}
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b, _: a + b,
@@ -27,30 +25,6 @@ _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "square": lambda a, _: a * a,
     "integer_pow": lambda a, params: a ** params["y"],
 }
-
-
-def repair_observed(
-    program: Program, parameters: Sequence[Var], data: Sequence[Var], dtype: np.dtype
-) -> Program:
-    """Also let 0 log 0 have no derivative, as when a probability has been rounded to 0 or 1.
-
-    Not in an expectation: there the outcomes that have become impossible may hold information.
-    """
-    active = program.active(parameters)
-
-    def flattened(op: Op) -> Op:
-        if op.name not in _POLES or op.inputs[0] in active:
-            return op
-
-        def run(count: Any, p: Any) -> Sequence[Any]:
-            at_pole = jnp.abs(p - _POLES[op.name]) < jnp.finfo(p.dtype).tiny ** (1 / 3)
-            moved = jnp.where((count == 0) & at_pole, 1, p)
-            return [getattr(special, op.name)(count, moved)]
-
-        return dataclasses.replace(op, run=run)
-
-    program = dataclasses.replace(program, ops=tuple(map(flattened, program.ops)))
-    return repair(program, parameters, data, dtype)
 
 
 def repair(
@@ -73,6 +47,8 @@ def repair(
             operands = sorted(op.inputs, key=lambda var: (var not in active, age.get(var, 0)))
             run = partial(_extreme, op.name == "max")
             return dataclasses.replace(op, run=run, inputs=tuple(operands))
+        if op.name in _POLES and op.inputs[0] not in active:
+            return dataclasses.replace(op, run=partial(_without_pole, op.name))
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
         if shapes := _betaln_arguments(program, op):
@@ -113,6 +89,12 @@ def _without_overflow(program: Program, convert: Op) -> Op:
         return [env[convert.inputs[0]]]
 
     return Op("mul", run, inputs, convert.outputs)
+
+
+def _without_pole(name: str, count: Any, p: Any) -> list[jax.Array]:
+    """0 log p has no derivative in p, even if a probability has been rounded to 0 or 1."""
+    at_pole = jnp.abs(p - _POLES[name]) < jnp.finfo(p.dtype).tiny ** (1 / 3)
+    return [RULES[name](count, jnp.where((count == 0) & at_pole, 1, p))]
 
 
 def _betaln_arguments(program: Program, op: Op) -> tuple[Var, ...]:

@@ -1,4 +1,4 @@
-"""A few of JAX's functions and their derivatives, in place of ones that are inexact, NaN or slow."""
+"""Stand-ins for a few of JAX's functions, whose values or derivatives are inexact, NaN or slow."""
 
 import math
 from collections.abc import Callable
@@ -100,4 +100,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "erf": _with_rule(special.erf, _bell(2 / math.sqrt(math.pi), 1)),
     "erfc": _with_rule(special.erfc, _bell(-2 / math.sqrt(math.pi), 1)),
     "ndtr": _with_rule(special.ndtr, _bell(1 / math.sqrt(2 * math.pi), 1 / 2)),
+    # These are JAX's own. Called anew, they serve other shapes than the one that was traced.
+    "xlogy": special.xlogy,
+    "xlog1py": special.xlog1py,
+    "logit": special.logit,
 }

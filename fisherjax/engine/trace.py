@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.engine.jaxprs import fingerprint, flatten, has_foreign_rules, opened, structure
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Program
-from fisherjax.engine.repairs import Repair
+from fisherjax.engine.repairs import repair
 from fisherjax.precision import full_products
 
 
@@ -21,7 +21,7 @@ def trace(
     data: Sequence[jax.ShapeDtypeStruct],
     responses: int,
     owners: Sequence[Callable[..., Any]],
-    repairs: Repair | None,
+    repairs: bool,
 ) -> tuple[Likelihood, list[Any]]:
     """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
 
@@ -64,14 +64,14 @@ class _Identity:
         )
 
 
-def _analyse(program: Program, leaves: int, responses: int, repairs: Repair | None) -> Likelihood:
+def _analyse(program: Program, leaves: int, responses: int, repairs: bool) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
     read = tuple(i for i in range(leaves) if rest[i] in used)
     data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
     program = program.part((theta, *data, *consts), program.outputs)
     if repairs:
-        program = repairs(program, [theta], data, theta.dtype)
+        program = repair(program, [theta], data, theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(
         replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras

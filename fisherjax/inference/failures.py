@@ -34,10 +34,11 @@ def failure(task: Task, found: Outcome, start: Array) -> FisherError:
         message, rows = f"The fit cannot start here: choose another start. {cause}", cause.rows
     elif found.status == Status.DIVERGING:
         message = (
-            f"There is no finite estimate: the likelihood levels off as parameters diverge ({headed}). "
-            "Usual causes are separation, where covariates predict some outcomes perfectly, a "
-            "category without events, and a limit such as a Student t that becomes normal. Drop, "
-            "fix or bound those parameters, or pass a prior. For a curve, try a closer start."
+            "There is no finite estimate: the likelihood levels off as parameters diverge "
+            f"({headed}). Usual causes are separation, where covariates predict some outcomes "
+            "perfectly, a category without events, and a limit such as a Student t that becomes "
+            "normal. Drop, fix or bound those parameters, or pass a prior. For a curve, try a "
+            "closer start."
         )
     elif found.status == Status.UNBOUNDED:
         message = (
@@ -93,6 +94,6 @@ def _saddle_note(task: Task, theta: Array) -> str:
     if not inverse.indefinite or abs(at.gradient * inverse.scale).max() > 1e-3:
         return ""
     return (
-        " The search met a saddle or a minimum, where the gradient is zero and the likelihood curves "
-        f"upward along about ({least_direction(task.subset.names, inverse)})."
+        "The search met a saddle or a minimum, where the gradient is zero and the likelihood "
+        f"curves upward along about ({least_direction(task.subset.names, inverse)})."
     )

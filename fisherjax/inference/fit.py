@@ -50,7 +50,8 @@ def fit(
         prior: `prior(params)` is a log-density, and gives the maximum of the posterior.
         cov: `"observed"`, `"expected"`, `"empirical"`, `"sandwich"`, `fj.cluster(*ids)` or
             `fj.hac(lags)`.
-        starts: Further starts. The highest maximum wins, and a start that finds none is passed over.
+        starts: Further starts. The highest maximum wins, and a start that finds none is passed
+            over.
         max_steps: For each start.
         progress: Whether to show a progress line. By default it appears after 3 seconds.
         dtype: `jnp.float32` opts in to single precision.

@@ -160,7 +160,8 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
 def score_test(restricted: Fit) -> ChiSquared:
     """Whether the fixed parameters would move if they were free. It needs no full fit.
 
-    The information is of the kind that the fit's `cov` chose, so with a sandwich the test is robust.
+    The information is of the kind that the fit's `cov` chose, so with a sandwich the test is
+    robust.
     """
     ok = require_plain(restricted, "The score test")
     solution, tested = restricted._solved("The score test"), ~restricted._free

@@ -56,7 +56,7 @@ def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
 
 
 def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: PyTree) -> PyTree:
-    """`value`, with the derivatives that the function `rule(value, arguments)` has at `arguments`."""
+    """`value`, with the derivatives of the function `rule(value, arguments)` at `arguments`."""
     leaves, tree = jax.tree.flatten(arguments)
     traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
 

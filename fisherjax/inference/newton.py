@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.arrays import Array, namespace
+from fisherjax.engine.control import either, loop
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.passes import Flags
-from fisherjax.inference.control import either, loop
 from fisherjax.inference.step import Box, Proposal, natural_units, propose, resolution
 from fisherjax.inference.stopping import Effort, Status, Trend, followed, vanished, verdict
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.arrays import Array, namespace
+from fisherjax.engine.control import either, loop, when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.linalg import inv
-from fisherjax.inference.control import either, loop, when
 from fisherjax.inference.newton import Outcome, unevaluated
 from fisherjax.inference.step import Box, natural_units, resolution
 from fisherjax.inference.stopping import Effort, Status

@@ -53,8 +53,8 @@ class Fit(Estimates):
     """An estimate and its covariance, from `fj.fit`.
 
     It is an immutable pytree, and its methods map over leading batch axes. What crosses `jit` or
-    `vmap`, or is pickled, keeps its numbers, but not the model and the data that `with_cov`, profile
-    intervals, and the score and information tests need.
+    `vmap`, or is pickled, keeps its numbers, but not the model and the data that `with_cov`,
+    profile intervals, and the score and information tests need.
     """
 
     _numbers: Numbers
@@ -187,7 +187,7 @@ class Fit(Estimates):
         return mapped(ends[..., index, :], transform)
 
     def derived(self, fn: Callable[..., Any]) -> Derived:
-        """The pytree `fn(params)`, with errors by the delta method. Its entries may be dependent."""
+        """The pytree `fn(params)`, with errors by the delta method. They may be dependent."""
         values, J, layout = linearise(fn, self._about.layout, self._free, self._numbers.values)
         self._require_interior("The delta method", (J != 0).any(axis=-2))
         return Derived(values, self._covariance(J), layout, self._about.label)
@@ -253,8 +253,8 @@ class Fit(Estimates):
         negative = (diagonal(V) < 0) & ~unknown
         if self._is_single and not is_traced(V) and negative.any():
             raise MatrixError(
-                f"This covariance ({self._about.label}) gives a negative variance, as clustering in "
-                "several ways can with few groups. Cluster in the coarsest way alone."
+                f"This covariance ({self._about.label}) gives a negative variance, as clustering "
+                "in several ways can with few groups. Cluster in the coarsest way alone."
             )
         unusable = (held | negative)[..., None]
         V = namespace((V, unusable)).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
@@ -273,9 +273,9 @@ class Fit(Estimates):
         held = self._numbers.on_bound & among
         if self._is_single and not is_traced(held) and held.any():
             raise InferenceError(
-                f"{purpose} is not valid here: the estimate of {listing([*compress(self.names, held)])} "
-                f"is on a bound, where it is not normally distributed.{remedy} To treat it as "
-                "known, pass it in fixed."
+                f"{purpose} is not valid here: the estimate of "
+                f"{listing([*compress(self.names, held)])} is on a bound, where it is not normally "
+                f"distributed.{remedy} To treat it as known, pass it in fixed."
             )
         return ~held.any(axis=-1)
 
@@ -283,8 +283,8 @@ class Fit(Estimates):
         if self._about.sampled or self._about.dependent:
             raise InferenceError(
                 f"{purpose} takes the rows as independent draws from the model, which sampling "
-                f"weights, fj.cluster and fj.hac do not. This fit's covariance is {self._about.label}. "
-                "Use Wald intervals, and Wald or score tests."
+                "weights, fj.cluster and fj.hac do not. This fit's covariance is "
+                f"{self._about.label}. Use Wald intervals, and Wald or score tests."
             )
 
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, is_traced, namespace
+from fisherjax.engine.control import either, in_groups, loop, when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.passes import Flags
-from fisherjax.inference.control import either, in_groups, loop, when
 from fisherjax.inference.newton import Outcome, newton, unevaluated
 from fisherjax.inference.objective import Objective
 from fisherjax.inference.quasi_newton import quasi_newton

@@ -8,10 +8,10 @@ import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
 from fisherjax.engine.cancellation import can_cancel, without
+from fisherjax.engine.control import when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.kinks import may_have_kinks
 from fisherjax.errors import DerivativeError, ParameterError, listing
-from fisherjax.inference.control import when
 from fisherjax.inference.failures import failure
 from fisherjax.inference.implicit import differentiable
 from fisherjax.inference.newton import Outcome

@@ -1,7 +1,7 @@
 """A Gaussian model as least squares, with its noise held as it is at the start.
 
-Far from the estimate, the Gauss–Newton matrix is a much safer guide than the Hessian. And an unknown
-noise level cannot then grow to explain a poor start.
+Far from the estimate, the Gauss–Newton matrix is a much safer guide than the Hessian. And an
+unknown noise level cannot then grow to explain a poor start.
 """
 
 from dataclasses import dataclass

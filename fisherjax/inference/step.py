@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.arrays import Array, namespace
+from fisherjax.engine.control import either, loop, when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.linalg import eigh, solve_positive
-from fisherjax.inference.control import either, loop, when
 
 
 class Box(NamedTuple):

@@ -31,7 +31,7 @@ from fisherjax.parameters import Layout, Subset, ravel
 
 @dataclass(frozen=True)
 class Task:
-    """theta holds the free parameters. If there are none, it holds one number that is never read."""
+    """theta holds the free parameters. If there are none, it holds one unused number."""
 
     model: Model
     given: Given
@@ -209,7 +209,8 @@ def _read_bounds(bounds: Any, names: tuple[str, ...], dtype: np.dtype) -> Box:
         for pair in bounds.values()
     ):
         raise ParameterError(
-            f"bounds must be a dict of pairs such as {{{names[-1]!r}: (0, None)}}, but got {bounds!r}."
+            f"bounds must be a dict of pairs such as {{{names[-1]!r}: (0, None)}}, but got "
+            f"{bounds!r}."
         )
 
     def end(i: int, far: float) -> Array:
@@ -220,7 +221,7 @@ def _read_bounds(bounds: Any, names: tuple[str, ...], dtype: np.dtype) -> Box:
     if not is_traced(box) and (box.lo >= box.hi).any():
         empty = listing([names[i] for i in np.flatnonzero(box.lo >= box.hi)])
         raise ParameterError(
-            f"The bounds of {empty} leave no room. Give the lower end first, or to hold a parameter "
-            "at one value, pass it in fixed."
+            f"The bounds of {empty} leave no room. Give the lower end first, or to hold a "
+            "parameter at one value, pass it in fixed."
         )
     return box

@@ -22,7 +22,8 @@ def information_test(result: Fit) -> ChiSquared:
     """Whether the outer products of the scores match minus the Hessians, as in a right model.
 
     This is the form of Chesher and Lancaster: n R² of 1 on the scores and the entries of s sᵀ + H.
-    Its degrees of freedom are the rank that those entries add. It rejects too often in small samples.
+    Its degrees of freedom are the rank that those entries add. It rejects too often in small
+    samples.
     """
     name = "The information test"
     ok, solution = require_plain(result, name), result._solved(name)

@@ -15,7 +15,6 @@ from fisherjax.data import Data, read, read_weights
 from fisherjax.engine.fold import Job, fold
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Rows
-from fisherjax.engine.repairs import Repair, repair, repair_observed
 from fisherjax.engine.sizes import require_room
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
@@ -85,7 +84,7 @@ class Given:
         fn: Callable[..., Any],
         owners: Sequence[Callable[..., Any]],
         unseen: Sequence[jax.ShapeDtypeStruct] = (),
-        repairs: Repair | None = repair,
+        repairs: bool = True,
     ) -> Problem:
         """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows."""
         data, working, skip = self.data, self.theta.dtype, len(unseen)
@@ -148,7 +147,7 @@ def bind_given(model: Model, given: Given, weights: Any) -> Problem:
         value = (model.terms if given.joint else model.value)(*arguments).astype(given.theta.dtype)
         return contributions(value, weights) if given.joint else value
 
-    problem = given.trace(loglik, model.sources, repairs=repair_observed)
+    problem = given.trace(loglik, model.sources)
     if weights is None or not given.joint:
         return problem
     weights = read_weights(weights, problem.likelihood.value.size)[None]

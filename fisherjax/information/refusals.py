@@ -82,10 +82,10 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
     names = _named(problem, parameters) or "the parameters"
     return DerivativeError(
         f"The {'first' if order == 1 else 'first or second'} derivative in {names} is not finite "
-        f"{place}. Usual causes are a mean or probability of "
-        "exactly 0 or 1 (use its log or logit), a root or fractional power at 0, repeated "
-        "eigenvalues (use cholesky or slogdet), an infinite bound, and overflow. To leave out a "
-        "term, write jnp.where(condition, term, 0).",
+        f"{place}. Usual causes are a mean or probability that is all but 0 or 1 (use its log or "
+        "logit), a root or fractional power at 0, repeated eigenvalues (use cholesky or "
+        "slogdet), an infinite bound, and overflow. To leave out a term, write "
+        "jnp.where(condition, term, 0).",
         rows,
     )
 

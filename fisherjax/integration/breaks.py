@@ -79,5 +79,6 @@ def flux(density: Density, level: jax.Array, y: jax.Array) -> jax.Array:
     sides = y + clearance(y) * np.array([[-1], [1]], np.float32)
     before, after = jnp.nan_to_num(jnp.exp(density.log(sides) - level))
     v = (before - after) * _velocity(density, y, change)
-    v = jnp.where(jnp.isfinite(y) & (before != after), v, 0)
+    jumps = jnp.abs(before - after) > density.eps**0.75 * jnp.maximum(before, after)
+    v = jnp.where(jnp.isfinite(y) & jumps, v, 0)
     return v[:, None] * v

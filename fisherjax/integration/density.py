@@ -1,11 +1,12 @@
 """Many densities of one form, evaluated together. They are on the last axis of every result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.head import Head
@@ -20,6 +21,7 @@ class Density:
     inputs: list[jax.Array]
     head: Head = field(metadata={"static": True})
     count: int = field(metadata={"static": True})
+    normalized: bool = field(metadata={"static": True})
 
     @property
     def dtype(self) -> Any:
@@ -42,7 +44,12 @@ class Density:
     def scored(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The log-density, and the features (1, *score) on a new first axis."""
         log, scores = self._over(self.head.scored, y)
-        return log, self._stacked([jnp.ones_like(log)[None], *scores], y.shape[:-1])
+        found = log, self._stacked([jnp.ones_like(log)[None], *scores], y.shape[:-1])
+        # Where the density is all but 0, a derivative of the score overflows, and has no weight.
+        faint = (log < np.log(jnp.finfo(self.dtype).tiny) / 3) & (
+            (log == -jnp.inf) | self.normalized
+        )
+        return jax.tree.map(lambda v: jnp.where(faint, jax.lax.stop_gradient(v), v), found)
 
     def gaps(self, y: jax.Array) -> jax.Array:
         """The values whose signs tell the pieces of the density apart, on a new first axis."""
@@ -52,7 +59,7 @@ class Density:
         """These densities, with `step` added to the varying inputs of each."""
         steps = split_like(step, self.head.varying)
         varying = [v + s for v, s in zip(self.inputs, steps, strict=False)]
-        return Density([*varying, *self.inputs[len(varying) :]], self.head, self.count)
+        return replace(self, inputs=[*varying, *self.inputs[len(varying) :]])
 
     def _stacked(self, parts: list[jax.Array], nodes: tuple[int, ...]) -> jax.Array:
         shape = (*nodes, self.count)

@@ -38,15 +38,15 @@ class Moments(NamedTuple):
     jumps: jax.Array
 
 
-def integrate(density: Density, support: Support, live: jax.Array, normalized: bool) -> Moments:
+def integrate(density: Density, support: Support, live: jax.Array) -> Moments:
     """The moments of the `live` densities. The leaves of `support` are batched like the inputs."""
     level = jnp.zeros(density.count, density.dtype)
-    if not normalized:
+    if not density.normalized:
         level = _add_atoms(density, support, level, Sums.empty(density)).top
         level = jnp.where(jnp.isfinite(level), level, 0)
     sums = _add_atoms(density, support, level, Sums.empty(density))
     if support.intervals or support.ranges:
-        level, sums = _attempts(density, support, live, normalized, sums)
+        level, sums = _attempts(density, support, live, sums)
 
     mass = sums.moments[0, 0]
     error = relative(sums.error, diagonal(sums.moments) + negligible(density) * mass)
@@ -87,12 +87,14 @@ def typical(density: Density, support: Support) -> jax.Array:
 
 
 def _attempts(
-    density: Density, support: Support, live: jax.Array, normalized: bool, atoms: Sums
+    density: Density, support: Support, live: jax.Array, atoms: Sums
 ) -> tuple[jax.Array, Sums]:
     """Integrate again, and look harder for a mode, for as long as mass is missing.
 
     Without a known mass, the first attempt only finds the level, and the second looks everywhere.
     """
+
+    normalized = density.normalized
 
     def is_short(sums: Sums) -> jax.Array:
         error = sums.error[0, 0]

@@ -3,6 +3,7 @@
 Arrays hold the two directions of travel on their last axis but one.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -148,7 +149,7 @@ class Run(NamedTuple):
 
     @property
     def limits(self) -> jax.Array:
-        far = jnp.where(self.bounded, jnp.log(self.hi - self.lo + 2), np.log(self._longest))
+        far = jnp.where(self.bounded, jnp.log(self.hi - self.lo + 2), math.log(self._longest))
         return jnp.stack([jnp.where(self.bounded, -far, -1), far])
 
     def at(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:

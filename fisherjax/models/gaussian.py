@@ -108,7 +108,8 @@ def _uncorrelated(mean: jax.Array, sigma: jax.Array) -> Uncorrelated:
     if jnp.iscomplexobj(sigma):
         raise ModelError("sigma is complex. For complex noise, give the real sqrt(E|n|²).")
     # Not `sigma > 0`, which would make every noise model piecewise.
-    precision = jnp.where(jnp.isfinite(sigma), 1 / sigma, jnp.exp(-jax.lax.stop_gradient(sigma)))
+    masked = jnp.where(jnp.isfinite(jnp.exp(-sigma)), 0, jnp.nan).astype(sigma.dtype)
+    precision = jnp.where(jnp.isfinite(sigma), 1 / sigma, masked)
     if jnp.iscomplexobj(mean):
         return Uncorrelated(math.sqrt(2) * precision[..., None])
     return Uncorrelated(precision)

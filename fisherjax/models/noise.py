@@ -18,8 +18,11 @@ class Uncorrelated:
     def _kept(self) -> jax.Array:
         return self.precision != 0
 
+    def unmasked(self, v: jax.Array) -> jax.Array:
+        return jnp.where(self._kept, v, 0)
+
     def whiten(self, v: jax.Array) -> jax.Array:
-        return jnp.where(self._kept, v, 0) * self.precision
+        return self.unmasked(v) * self.precision
 
     def colour(self, z: jax.Array) -> jax.Array:
         return z / jnp.where(self._kept, self.precision, jnp.inf)
@@ -38,6 +41,9 @@ class Uncorrelated:
 @dataclass(frozen=True)
 class Correlated:
     factor: jax.Array  # lower triangular
+
+    def unmasked(self, v: jax.Array) -> jax.Array:
+        return v
 
     def whiten(self, v: jax.Array) -> jax.Array:
         return solve_triangular(self.factor, v.ravel(), lower=True)

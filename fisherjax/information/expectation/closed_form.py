@@ -25,7 +25,7 @@ from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 def closed_form(model: Gaussian, given: Given) -> jax.Array:
     def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
         mean, noise = model.parts(params, *x)
-        return jnp.zeros(()), as_real(mean), *jax.tree.leaves(noise)
+        return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)
 
     kind = Correlated if model.parts.correlated else Uncorrelated
     problem = unstopped(given.trace(parts, model.sources))

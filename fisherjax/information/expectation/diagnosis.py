@@ -13,6 +13,7 @@ from fisherjax.engine.fold import Chunk
 from fisherjax.engine.passes import Arguments, Pass, write_rows
 from fisherjax.engine.sizes import chunk_shape
 from fisherjax.errors import RegularityError, listing, name_rows
+from fisherjax.information.expectation.certainty import awakening
 from fisherjax.information.expectation.integrand import Integrand
 from fisherjax.information.expectation.job import in_theta
 from fisherjax.information.expectation.regularity import (
@@ -65,7 +66,9 @@ class Diagnosis(Pass):
         values = [value for value, _ in linear]
         moments = integrand.for_rows(integrand.moments(values, ~state.stopped), n)
         scores = project(moments, integrand.jacobian(linear, n, theta.size))
-        faults = density_faults(moments, integrand.normalized)
+        faults = density_faults(
+            moments, integrand.normalized, awakening(integrand, values, theta, consts, data, n)
+        )
         weights = jnp.where(chunk.mask & ~state.stopped, 1 if weights is None else weights, 0)
         each = jnp.repeat(weights, math.prod(integrand.entries)).astype(self.dtype)
         causes = jnp.where(each > 0, jnp.maximum(faults, score_faults(scores)), Cause.NONE)
@@ -103,10 +106,16 @@ def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) ->
     names = listing([problem.layout.names[i] for i in np.flatnonzero(found.at_fault)])
     undefined = (
         f" The log-likelihood or its score is not a number at y = {first.undefined:.6g}: check the "
-        "support and the parameters there, and for a mean or probability of exactly 0 or 1, work "
-        "with its log or logit."
+        "support and the parameters there, and write y * log(p) as xlogy(y, p)."
     ) * bool(np.isfinite(first.undefined))
-    if cause == Cause.MASS:
+    if cause == Cause.CERTAIN:
+        message = (
+            f"An outcome has a probability of exactly 0{place}, but not at parameters nearby, so "
+            "its score is not defined and its information may be infinite. Move off the point "
+            "where a mean or a probability is 0 or 1, or if that is rounding, work with its log "
+            "or logit."
+        )
+    elif cause == Cause.MASS:
         message = _wrong_mass(float(first.mass), place, undefined, integrand.normalized)
     elif cause == Cause.UNSETTLED:
         near = f", near y = {first.worst:.6g}" * bool(np.isfinite(first.worst))
@@ -148,7 +157,8 @@ def _wrong_mass(mass: float, place: str, undefined: str, normalized: bool) -> st
     elif mass > 1:
         advice = (
             "Put back any dropped term that depends on y, such as log y!, and check that the "
-            "support is not too wide and holds no value twice."
+            "support is not too wide and holds no value twice. In place of a mask, use weights, "
+            "and in place of a flag for censoring, an atom."
         )
     else:
         advice = (

@@ -37,7 +37,8 @@ class Totals(NamedTuple):
 
 @partial(jax.jit, static_argnums=(0, 5))
 def draw_once(job: "Simulation", theta: Any, consts: Any, key: Any, data: Any, n: int) -> Any:
-    return jax.vmap(partial(job.draw, theta, consts))(jax.random.split(as_key(key), n), data)
+    keys = jax.random.split(as_key(key), n)
+    return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)
 
 
 def as_key(key: jax.Array) -> jax.Array:
@@ -78,13 +79,14 @@ class Simulation(Pass):
         p, zeros = self.whole.theta.size, partial(jnp.zeros, dtype=self.dtype)
         return Totals(zeros((p, p)), zeros((p, p)), zeros(p), zeros(p), Flags(), jnp.asarray(False))
 
-    def draw(self, theta: Any, consts: Any, key: jax.Array, row: list[Any]) -> list[jax.Array]:
-        """The leaves of y that the log-likelihood reads, with no derivative."""
+    def draw(self, theta: Any, key: jax.Array, rest: list[Any]) -> list[jax.Array]:
+        """The leaves of y that the log-likelihood reads. `rest` is a row and the constants."""
         sampler, whole = self.sampler, self.whole
         wanted = [sampler.extras[i] for i in whole.read[: len(whole.responses)]]
         keys = [jax.random.key_data(key)] * len(sampler.responses)
-        program = sampler.program.part(sampler.program.inputs, wanted)
-        ys = program(*stop_gradient((theta, *keys, *row, *consts)))
+        ys = sampler.program.part(sampler.program.inputs, wanted)(
+            stop_gradient(theta), *keys, *rest
+        )
         return [y.astype(var.dtype) for y, var in zip(ys, whole.responses, strict=True)]
 
     def step(self, arguments: tuple[Arguments, Any], state: Totals, chunk: Chunk) -> Totals:
@@ -108,7 +110,7 @@ class Simulation(Pass):
         linear = [v if len(v.value) > 1 else jax.tree.map(lambda a: a[0], v) for v in linear]
 
         def row(linear: list[Linear], own_row: list[Any], index: jax.Array) -> PyTree:
-            draw = partial(self.draw, theta, own_consts, row=own_row)
+            draw = partial(self.draw, theta, rest=[*own_row, *own_consts])
             return self._row(theta, linear, draw, jax.random.fold_in(as_key(key), index))
 
         rows = jax.vmap(row, (axes, 0, 0))(linear, own_data, chunk.start + jnp.arange(n))

@@ -11,6 +11,7 @@ import numpy as np
 
 from fisherjax.arrays import is_traced, nan_unless
 from fisherjax.engine.assemble import Curvature, products
+from fisherjax.engine.control import when
 from fisherjax.engine.curvature import Local, from_factors
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.information import Prepared
@@ -20,6 +21,7 @@ from fisherjax.information.checks import (
     constant,
     sample,
 )
+from fisherjax.information.expectation.certainty import awakening, may_be_certain
 from fisherjax.information.expectation.confirmation import confirm, require_finite
 from fisherjax.information.expectation.diagnosis import not_regular
 from fisherjax.information.expectation.integrand import Integrand
@@ -119,7 +121,11 @@ class Integral(Expectation):
             moments = integrand.moments([value for value, _ in linear], ~flags.irregular)
         moments = integrand.for_rows(moments, n)
         J = integrand.jacobian(linear, n, total_size((*self.cut.etas, *self.cut.direct)))
-        causes = self._causes(*jax.lax.stop_gradient((moments, J, local))).reshape(n, -1).max(1)
+        causes = (
+            self._causes(*jax.lax.stop_gradient((moments, J, local, [v for v, _ in linear])))
+            .reshape(n, -1)
+            .max(1)
+        )
         found = jnp.where(local.weights > 0, causes, Cause.NONE).max()
         flags = flags._replace(
             irregular=flags.irregular | (found > Cause.BIASED),
@@ -132,13 +138,14 @@ class Integral(Expectation):
         weights = jnp.where(causes == Cause.NONE, local.weights, 0)
         return from_factors(left, right, weights), flags
 
-    def _causes(self, moments: Moments, J: jax.Array, local: Local) -> jax.Array:
+    def _causes(self, moments: Moments, J: jax.Array, local: Local, values: list[Any]) -> jax.Array:
         integrand, (shared, data, _, weights) = self.integrand, local
-        faults = density_faults(moments, integrand.normalized)
+        awakens = awakening(integrand, values, shared.theta, shared.consts, data, len(weights))
+        faults = density_faults(moments, integrand.normalized, awakens)
         if not self.cut.etas and not self.cut.chained:
             return jnp.maximum(faults, score_faults(project(moments, J)))
         plain = score_faults(project(moments))
-        if integrand.head.size < 2:
+        if integrand.head.size < 2 and not may_be_certain(integrand):
             return jnp.maximum(faults, plain)
 
         def along_theta() -> jax.Array:
@@ -147,4 +154,4 @@ class Integral(Expectation):
                 project(moments, integrand.jacobian(linear, len(weights), shared.theta.size))
             )
 
-        return jnp.maximum(faults, jax.lax.cond(plain.any(), along_theta, lambda: plain))
+        return jnp.maximum(faults, when(plain.any(), along_theta, plain))

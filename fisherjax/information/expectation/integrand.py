@@ -75,6 +75,9 @@ class Integrand:
         # Nodes cannot follow a kink whose place is not known.
         for i in self.head.bending if self.iterates else ():
             second += without_derivative(found.rough, inputs[i])
+        # Nor can they be placed in an interval that is about to open.
+        for lo, hi in self._densities(inputs, count)[1].intervals:
+            second += without_derivative(jnp.broadcast_to(lo == hi, count), hi - lo)
         return found._replace(second=second)
 
     def for_rows(self, moments: Moments, n: int) -> Moments:
@@ -95,7 +98,7 @@ class Integrand:
 
     def typical(self, values: list[Any], n: int) -> jax.Array:
         """A y for each of `n` rows that is not improbable."""
-        y = typical(*self._densities(*self._batched(values))).reshape(-1, *self.entries)
+        y = typical(*self.densities(values)).reshape(-1, *self.entries)
         return jnp.broadcast_to(y, (n, *self.entries)) + self.origin(values, n)
 
     def origin(self, values: list[Any], n: int) -> jax.Array:
@@ -106,13 +109,18 @@ class Integrand:
             total += sign * self._spread(known[var], n, 0)
         return total.reshape(n, *self.entries)
 
+    def densities(self, values: list[Any]) -> tuple[Density, Support]:
+        return self._densities(*self._batched(values))
+
     def _integrate(self, live: jax.Array, inputs: list[jax.Array], count: int) -> Moments:
         live = jnp.broadcast_to(live, count)
-        return integrate(*self._densities(inputs, count), live, self.normalized)
+        return integrate(*self._densities(inputs, count), live)
 
     def _densities(self, inputs: list[jax.Array], count: int) -> tuple[Density, Support]:
         own = len(self.head.inputs)
-        return Density(inputs[:own], self.head, count), self.structure.unflatten(inputs[own:])
+        return Density(inputs[:own], self.head, count, self.normalized), self.structure.unflatten(
+            inputs[own:]
+        )
 
     def _batched(self, values: list[Any]) -> tuple[list[jax.Array], int]:
         """The values with a leading axis of densities, or of 1, and the number of densities."""

@@ -18,6 +18,7 @@ class Cause(IntEnum):
     MOVING = 2  # a jump or an end moves with the parameters
     UNSETTLED = 3  # the integral does not converge
     MASS = 4  # it is not 1, or not a positive number
+    CERTAIN = 5  # a probability is exactly 0, and moves with the parameters
 
 
 class Projected(NamedTuple):
@@ -34,7 +35,7 @@ def accepted_error(dtype: jnp.dtype) -> float:
     return min(40 * tolerance(dtype), 2e-3)
 
 
-def density_faults(moments: Moments, normalized: bool) -> jax.Array:
+def density_faults(moments: Moments, normalized: bool, awakens: jax.Array) -> jax.Array:
     """The causes that do not depend on which way the parameters move."""
     mass, error = moments.mass, moments.error
     settled = error <= accepted_error(error.dtype)
@@ -42,7 +43,9 @@ def density_faults(moments: Moments, normalized: bool) -> jax.Array:
     if normalized:
         wrong |= jnp.where(settled, jnp.abs(mass - 1) > mass_tolerance(error), mass > 1.5)
     return jnp.select(
-        [wrong, ~settled, moments.jumps], [Cause.MASS, Cause.UNSETTLED, Cause.MOVING], Cause.NONE
+        [awakens, wrong, ~settled, moments.jumps],
+        [Cause.CERTAIN, Cause.MASS, Cause.UNSETTLED, Cause.MOVING],
+        Cause.NONE,
     )
 
 

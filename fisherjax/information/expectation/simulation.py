@@ -19,6 +19,7 @@ from fisherjax.information.checks import (
 )
 from fisherjax.information.expectation.confirmation import confirm, require_finite
 from fisherjax.information.expectation.draws import Simulation, Totals, as_key, draw_once
+from fisherjax.information.expectation.fixed_draws import unless_followed
 from fisherjax.information.expectation.job import body_problem, unstopped
 from fisherjax.information.problem import Given, Problem
 from fisherjax.models.calling import contributions
@@ -34,8 +35,8 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
     seam, head = split_at_y(whole.likelihood, False, False)
     problem = body_problem(whole, seam)
     problem.require_room(copies=8)
-    sampler = constant(sampler)
     job = Simulation(seam.body, 1, seam, head, whole.likelihood, sampler.likelihood, draws)
+    spoiler, sampler = unless_followed(job, whole, sampler, key), constant(sampler)
     arguments = problem.arguments(), (sampler.consts, key)
     totals = fold(job, arguments, (problem.rows, sampler.rows.data), problem.n)
 
@@ -57,7 +58,9 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
     if direct and biased.any():
         raise _biased([problem.layout.names[i] for i in np.flatnonzero(biased)])
     ok = ~(wrong | totals.moving | biased.any())
-    return totals._replace(matrix=nan_unless(ok, matrix), variance=nan_unless(ok, totals.variance))
+    return totals._replace(
+        matrix=nan_unless(ok, matrix + spoiler), variance=nan_unless(ok, totals.variance)
+    )
 
 
 def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
@@ -77,7 +80,7 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
         return model.value(params, y, *x).astype(working)
 
     owners = (*model.sources, *filter(callable, [model.sample]))
-    sampler = given.trace(draw, owners, [jax.ShapeDtypeStruct((2,), np.uint32)], repairs=None)
+    sampler = given.trace(draw, owners, [jax.ShapeDtypeStruct((2,), np.uint32)], repairs=False)
     if not sampler.likelihood.extras:
         raise ModelError("The sampler returned nothing. Return one draw of y.")
 
