@@ -98,7 +98,7 @@ def cold(*arguments):
 def side_by_side(work, own, peers, pause):
     found, times = own(), {}
     for name, peer in peers.items():
-        require_close(found, peer(), 1e-3)
+        require_close(found, peer(), 1e-2)  # as close as the peers get with their defaults
         slow = seconds(peer) > 0.5
         # NumPy's threads spin for a while after a product, and would slow whatever came next.
         times[name] = interleaved({"ours": own, "peer": peer}, 3 if slow else 9, max(pause, 0.2))
