@@ -3,10 +3,14 @@
 Importing this package switches JAX to 64 bits, unless `JAX_ENABLE_X64` is set.
 """
 
+from importlib import import_module
+from types import ModuleType
+
 from fisherjax import support
 from fisherjax.errors import (
     DataError,
     DerivativeError,
+    FileError,
     FisherError,
     FitError,
     InferenceError,
@@ -18,6 +22,7 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
+from fisherjax.files.formats import load
 from fisherjax.inference.covariance import cluster, hac
 from fisherjax.inference.estimates import Derived
 from fisherjax.inference.fit import fit
@@ -30,6 +35,7 @@ from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.distribution import from_distribution
 from fisherjax.models.gaussian import gaussian
 from fisherjax.models.model import Model, joint
+from fisherjax.validity.bias import bias
 from fisherjax.validity.check import Check, check
 
 __all__ = [
@@ -38,6 +44,7 @@ __all__ = [
     "DataError",
     "DerivativeError",
     "Derived",
+    "FileError",
     "Fisher",
     "FisherError",
     "Fit",
@@ -51,6 +58,7 @@ __all__ = [
     "RegularityError",
     "SingularWarning",
     "SizeError",
+    "bias",
     "check",
     "cluster",
     "empirical",
@@ -61,6 +69,7 @@ __all__ = [
     "hac",
     "information_test",
     "joint",
+    "load",
     "lr_test",
     "observed",
     "score_test",
@@ -68,3 +77,9 @@ __all__ = [
     "support",
     "wald_test",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "plot":  # which imports Matplotlib, and so only on first use
+        raise AttributeError(f"module 'fisherjax' has no attribute {name!r}")
+    return import_module("fisherjax.plot")

@@ -37,6 +37,10 @@ def namespace(tree: PyTree) -> Any:
     return jnp if is_traced(tree) else np
 
 
+def on_host(array: Any) -> Any:
+    return array if is_traced(array) else np.asarray(array)
+
+
 def frozen(tree: PyTree) -> PyTree:
     """Without derivatives. What is not traced stays as it is."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)

@@ -32,6 +32,11 @@ class Data:
         replaced = dict(zip(self.numeric, values, strict=True))
         return self.treedef.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(self.leaves))
 
+    def without_responses(self) -> "Data":
+        parts = [jax.tree.structure(None), *self.treedef.children()[1:]]
+        rest = self.leaves[self.responses :], self.labels[self.responses :]
+        return Data(jax.tree_util.treedef_tuple(parts), *rest, 0)
+
     def count_rows(self) -> int:
         """The length that all leaves share."""
         lengths: dict[int, str] = {}

@@ -53,6 +53,10 @@ class InferenceError(FisherError):
     """This covariance, interval or test would not be valid for this fit."""
 
 
+class FileError(FisherError):
+    """A file does not hold a matrix in its format, or the format cannot hold this matrix."""
+
+
 class PrecisionError(FisherError):
     """The requested floating-point type is not available."""
 

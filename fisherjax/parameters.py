@@ -154,7 +154,7 @@ class Subset:
     def filled(self, theta: Array) -> Array:
         """The whole vector."""
         xp = namespace((theta, self.values))
-        return xp.where(self.free, theta[np.cumsum(self.free) - 1], self.values)
+        return xp.where(self.free, theta[..., np.cumsum(self.free) - 1], self.values)
 
     def unravel(self, theta: Array) -> PyTree:
         if self.free.all() or not is_traced(theta):

@@ -68,7 +68,7 @@ def logit_information(beta, X, weights=1):
 def alike(got, want, tolerance=1e-8):
     """Information matrices that are equal to `tolerance`, once scaled to a unit diagonal."""
     got, want = np.asarray(getattr(got, "matrix", got)), np.atleast_2d(want)
-    scale = np.sqrt(np.outer(np.diag(want), np.diag(want)))
+    scale = np.outer(np.diag(want) ** 0.5, np.diag(want) ** 0.5)
     assert got.shape == want.shape
     np.testing.assert_allclose(got / scale, want / scale, rtol=0, atol=tolerance)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.optimize
 import scipy.stats
 from oracle import cut
@@ -39,11 +40,29 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
 def test_imports_point_down():
     layers = (
         "errors progress precision arrays parameters names data engine integration support models "
-        "matrix information inference validity"
+        "matrix files information inference validity plot"
     )
     rank = {name: i for i, name in enumerate(layers.split())}
     package = ROOT / "fisherjax"
     for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
         own = rank[path.relative_to(package).parts[0].removesuffix(".py")]
-        for name in re.findall(r"from fisherjax\.(\w+)", path.read_text("utf-8")):
+        for name in re.findall(r"(?m)^from fisherjax\.(\w+)", path.read_text("utf-8")):
             assert rank[name] <= own, f"{path.name} imports {name}"
+
+
+def test_the_supernova_forecast(tmp_path, monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr("sys.argv", ["supernovae.py", str(tmp_path / "corner.png")])
+    example = runpy.run_path(str(ROOT / "examples" / "supernovae.py"))
+    distance = 2 * scipy.integrate.quad(lambda s: (0.3 * s**3 + 0.7) ** -0.5, 1, 2)[0]
+    assert example["magnitude"](example["fiducial"], 1.0) == pytest.approx(
+        24 + 5 * np.log10(distance)
+    )
+    assert example["with_prior"].stderr()["Om"] < 0.01 < example["survey"].stderr()["Om"]
+    assert (tmp_path / "corner.png").stat().st_size > 10_000
+
+
+def test_the_sample_size_plan_agrees_with_counting_events():
+    events = 1 - np.exp(-2 * 0.25 * np.array([1, 0.7]))
+    want = scipy.stats.norm.ppf([0.975, 0.9]).sum() ** 2 * (2 / events).sum() / np.log(0.7) ** 2
+    assert runpy.run_path(str(ROOT / "examples" / "sample_size.py"))["n"] == np.ceil(want)

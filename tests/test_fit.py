@@ -292,3 +292,28 @@ def test_single_precision():
     close(result.to_pandas(), fj.fit(logit, np.zeros(3), y, X, cov="sandwich").to_pandas(), 1e-3)
     jitted = jax.jit(lambda y: fj.fit(logit, np.zeros(3), y, X, dtype=jnp.float32).params)
     close(jitted(y), result.params, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_lasso_with_orthogonal_columns(seed):
+    rng = np.random.default_rng(seed)
+    X = np.linalg.qr(rng.normal(size=(100, 5)))[0]
+    y = X @ [9, -4, 0, 0, 1] + rng.normal(size=100)
+    result = fj.fit(fj.gaussian(jnp.dot, 1), np.zeros(5), y, X, prior=lambda b: -2 * abs(b).sum())
+    close(result.params, X.T @ y - np.clip(X.T @ y, -2, 2), 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_least_absolute_deviations_in_calendar_years(seed):
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([np.ones(200), rng.uniform(1990, 2020, 200)])
+    y = 1e5 + 1e3 * (X[:, 1] - 1990) + 1e4 * rng.normal(size=200)
+    dual = scipy.optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(2), bounds=(-1, 1))
+    result = fj.fit(lambda b, y, x: -abs(y - x @ b), np.zeros(2), y, X)
+    np.testing.assert_allclose(result.params, -dual.eqlin.marginals, rtol=1e-6)
+
+
+def test_a_complex_mean(rng):
+    y = rng.normal(size=6) + 1j * rng.normal(size=6)
+    result = fj.fit(fj.gaussian(lambda t: t[0] + 1j * t[1], 1), np.zeros(2), y)
+    close([result.params, result.stderr()], [[y.mean().real, y.mean().imag], [12**-0.5] * 2])

@@ -1,9 +1,13 @@
 """A fit never reports a false success."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.optimize
+import scipy.stats
 from jax.scipy import special, stats
 from oracle import close, least_squares, logit, logit_estimate, logit_sample, normal
 
@@ -153,6 +157,9 @@ def test_a_wrong_derivative_rule():
 MISTAKES = {
     "Did you mean sigma": {"bounds": {"sigm": (0, None)}},
     "dict of pairs": {"bounds": [(0, 1)]},
+    "dict of pairs such": {"bounds": {"beta": [(-1, 1), (0, 5)]}},
+    "fixed outside": {"bounds": {"sigma": (0, 2)}, "fixed": {"sigma": 3}},
+    "missing in row 2": {"cov": fj.cluster(["a", "a", np.nan, "b", "b"])},
     "leave no room": {"bounds": {"sigma": (2, 2)}},
     "outside its bounds": {"bounds": {"beta": ([-1, 1], None)}},
     "one for each of its 2": {"fixed": {"beta": [1, 2, 3]}},
@@ -176,3 +183,68 @@ def test_a_mistake_names_its_remedy(remedy, rng):
     data = rng.normal(size=5), rng.normal(size=(5, 2))
     with pytest.raises(fj.FisherError, match=remedy):
         fj.fit(normal, {"beta": [0, 0], "sigma": 1}, *data, **MISTAKES[remedy])
+
+
+def poisson(beta, y, x):
+    return stats.poisson.logpmf(y, jnp.exp(x @ beta))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slope_that_rounding_hides_is_no_redundancy(seed):
+    rng = np.random.default_rng(seed)
+    year = rng.integers(1990, 2021, 200) * 1.0
+    y = rng.poisson(np.exp(3 + ((year - 2005) / 15) ** 3))
+    with pytest.raises(fj.FitError, match=r"(?i)centre"):
+        fj.fit(poisson, np.zeros(5), y, np.column_stack([year >= 2010, np.vander(year, 4)]))
+
+
+def test_a_skew_normal_passes_its_inflection():
+    def loglik(t, y):
+        return stats.norm.logpdf(y, t[1], t[2]) + stats.norm.logcdf(t[0] * (y - t[1]) / t[2])
+
+    for seed in range(8):
+        y = scipy.stats.skewnorm.rvs(4, 5, 2, 200, random_state=seed)
+        want = fj.fit(loglik, [4.0, 5.0, 2.0], y).params
+        for start in ([0, 0, 1], [0, y.mean(), y.std()]):
+            close(fj.fit(loglik, start, y).params, want, 1e-7)
+
+
+def test_a_start_that_is_already_saturated():
+    y, X = logit_sample(200)
+    y[:10], X[:, 2] = 1, (np.arange(200) < 10) * 50
+    with pytest.raises(fj.FitError, match=r"diverge \(theta\[2\] up\)"):
+        fj.fit(logit, np.ones(3), y, X)
+    assert not jax.jit(lambda y: fj.fit(logit, np.ones(3), y, X).converged)(y)
+
+
+def test_a_negative_binomial_without_overdispersion():
+    def loglik(p, y):
+        r = 1 / p["a"]
+        ways = special.gammaln(y + r) - special.gammaln(r) - special.gammaln(y + 1)
+        return ways + y * jnp.log(p["m"] / (p["m"] + r)) + r * jnp.log(r / (p["m"] + r))
+
+    for seed in range(12):
+        y = np.random.default_rng(seed).binomial(10, 0.4, 200)
+        with pytest.raises(fj.FitError, match="bound"):
+            fj.fit(loglik, {"a": 1, "m": 1}, y, bounds={"a": (0, None)})
+        assert fj.fit(loglik, {"a": 1, "m": 1}, y, bounds={"a": (1e-4, None)}).at_bound == ["a"]
+
+
+def test_a_ridge_without_a_top_is_not_taken_for_collinearity():
+    model = fj.gaussian(lambda t, d: t[0] + t[1] * d / (t[2] + d), lambda t, d: t[3])
+    dose = np.repeat([1, 3, 10, 30, 100, 300.0], 5)
+    for seed in range(8):
+        y = 10 + 80 * dose / (20 + dose) + 5 * np.random.default_rng(seed).normal(size=30)
+        with contextlib.suppress(fj.FitError):
+            assert np.abs(fj.fit(model, np.ones(4), y, dose).stderr()).max() < 1e3
+
+
+def test_a_weight_can_leave_its_bound(rng):
+    def loglik(t, y):
+        return jnp.logaddexp(
+            jnp.log(t) + stats.norm.logpdf(y, 2), jnp.log1p(-t) + stats.norm.logpdf(y)
+        )
+
+    y, bounds = rng.normal(size=100) + 2 * (np.arange(100) < 30), {"theta": (0, 1)}
+    want = scipy.optimize.minimize_scalar(lambda t: -loglik(t, y).sum(), bounds=(0, 1)).x
+    close([fj.fit(loglik, start, y, bounds=bounds).params for start in (0, 1)], [want] * 2, 1e-4)

@@ -97,3 +97,39 @@ def test_a_failure_or_a_kink_has_nan_derivatives():
     median, slope = jax.value_and_grad(lambda y: fj.fit(lambda m, y: -abs(y - m), 0.0, y).params)(y)
     close(median, 2)
     assert np.isnan(slope).all()
+
+
+def square(m, y):
+    return -((y - m) ** 2) / 2
+
+
+def test_derivatives_of_a_test_and_of_clusters_in_a_weight_of_zero():
+    y, ids = np.array([1.0, 2, 4, 9, 3, 7]), np.array([0, 0, 1, 1, 2, 2])
+
+    def f(w):
+        result = fj.fit(square, 0.0, y, weights=w)
+        return result.with_cov(fj.cluster(ids)).stderr() + fj.information_test(result).statistic
+
+    w = np.array([0.0, 1, 1, 1, 1, 1])
+    close(jax.grad(f)(w), by_differences(f, w + 3e-6, 1e-6), 1e-4)
+
+
+def test_traced_inputs_that_a_direct_call_would_refuse():
+    y, ones = np.arange(4.0), np.ones(4)
+
+    def error(ids, weights, sampling):
+        return fj.fit(
+            square, 0.0, y, weights=weights, sampling_weights=sampling, cov=fj.cluster(ids)
+        ).stderr()
+
+    ids = np.array([0, 0, 1, 1.0])
+    batch = [
+        (ids, ones, ones),
+        (np.array([0, 0, 1, np.nan]), ones, ones),
+        (ids, 0 * ones, ones),
+        (ids, -ones, -ones),
+    ]
+    np.testing.assert_allclose(
+        jax.vmap(error)(*np.stack(batch, axis=1)), [1, np.nan, np.nan, np.nan]
+    )
+    close(jax.vmap(lambda start: fj.fit(square, start, y).params)(y), [1.5] * 4)

@@ -197,6 +197,8 @@ def test_tests_that_would_not_be_valid():
         "same rows": lambda: fj.lr_test(fj.fit(logit, np.zeros(3), Y[1:], X[1:]), null),
         "not nested": lambda: fj.lr_test(null, fitted(fixed={"theta[0]": 0, "theta[1]": 0})),
         "on its bound": lambda: fj.lr_test(fitted(bounds={"theta[2]": (None, 0)}), null),
+        "different responses": lambda: fj.lr_test(fj.fit(logit, np.zeros(3), Y / 2, X), null),
+        "null puts": lambda: fj.wald_test(fitted(bounds={"theta[1]": (0, 9)}), {"theta[1]": 0}),
         "has a prior": lambda: fj.lr_test(fitted(prior=lambda b: -b @ b), null),
         "independent draws": lambda: fj.lr_test(full.with_cov(fj.hac(2)), null),
         "those are the null": lambda: fj.score_test(full),
@@ -212,3 +214,29 @@ def test_the_information_test_of_a_normal_sample(rng):
     z = (y - y.mean()) / y.std()
     Z = np.column_stack([z, z**2 - 1, z**3, z**4 - 3])
     close([test.statistic, test.df], [200 - np.linalg.lstsq(Z, np.ones(200))[1][0], 2], 1e-6)
+
+
+def test_data_and_closures_that_changed_after_the_fit():
+    y, scale = Y.copy(), [1.0]
+    result = fj.fit(lambda m, y: stats.norm.logpdf(y, m, scale[0]), 0.0, y, fixed={"theta": 0.4})
+    scale[0] = 5.0
+    with pytest.raises(fj.InferenceError, match="have changed"):
+        fj.score_test(result)
+    y *= 10
+    with pytest.raises(fj.InferenceError, match="have changed"):
+        result.with_cov("sandwich")
+
+
+def test_a_function_that_is_level_only_in_the_middle_of_a_ridge():
+    with pytest.warns(fj.SingularWarning):
+        result = fj.fit(lambda t, y: stats.norm.logpdf(y, t.sum()), np.zeros(2), Y)
+    assert result.derived(jnp.prod).stderr() == np.inf
+
+
+def test_a_parameter_for_each_cluster():
+    groups = np.arange(150) % 3
+    result = fj.fit(
+        lambda m, y, g: -((y - m[g]) ** 2), np.zeros(3), Y, groups, cov=fj.cluster(groups)
+    )
+    with pytest.raises(fj.MatrixError, match="for each cluster"):
+        result.stderr()

@@ -27,11 +27,7 @@ class Prepared(NamedTuple):
 
 @dataclass(frozen=True)
 class Information(Pass):
-    """Gives Σ w s sᵀ if `order` is 1 and -Σ w H if it is 2, and its `Flags`.
-
-    Rows of zero weight may hold anything, so the filler takes their place. If the weights are
-    traced, a derivative in them needs those rows, and only the ones that would be NaN are replaced.
-    """
+    """Gives Σ w s sᵀ if `order` is 1 and -Σ w H if it is 2, and its `Flags`."""
 
     traced_weights: bool
     unroll: bool  # whether the work is enough to repay a longer compilation
@@ -72,8 +68,8 @@ class Information(Pass):
         (shared, filler, _), (total, flags), (data, given) = prepared, state, chunk.rows
         if given is not None:
             flags = flags.including(~valid_weights(given))
-        drop = None if filler is None else self._unusable(shared, data, given == 0)
-        (data, weights), n = counted(self, filler, chunk, drop), len(chunk.mask)
+        arguments, n = Arguments(shared.theta, shared.consts, filler), len(chunk.mask)
+        data, weights = counted(self, arguments, chunk, self.traced_weights)
         etas, design = self._local(shared, data, n)
         curvature, flags = self.curvature(prepared, Local(shared, data, etas, weights), flags)
         if self.cut.etas and self._is_costly:
@@ -129,19 +125,6 @@ class Information(Pass):
 
     def _local(self, shared: Shared, data: list[Any], n: int) -> tuple[list[jax.Array], Design]:
         return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
-
-    def _unusable(self, shared: Shared, data: list[Any], zero: jax.Array) -> jax.Array:
-        if not self.traced_weights:
-            return zero
-        theta, consts, data = jax.lax.stop_gradient((shared.theta, shared.consts, data))
-
-        def finite(row: list[Any]) -> jax.Array:
-            f = self.likelihood.near(theta, row, consts)
-            jet = self.modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
-            return jnp.isfinite(jet).all() & ~self.likelihood.faulty(theta, *row, *consts)[0]
-
-        screen = jax.vmap(finite, axis_size=len(zero))
-        return jax.lax.cond(zero.any(), lambda: zero & ~screen(data), lambda: zero)
 
 
 def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:

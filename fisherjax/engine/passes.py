@@ -79,15 +79,31 @@ class Pass:
         return state
 
 
-def counted(job: Pass, filler: list[Any] | None, chunk: Chunk, drop: Any = None) -> Rows:
-    """A chunk with explicit weights. The filler replaces the rows to `drop`: those of weight 0."""
+def counted(job: Pass, arguments: Arguments, chunk: Chunk, traced_weights: bool) -> Rows:
+    """A chunk with explicit weights.
+
+    Rows of zero weight may hold anything, so the filler takes their place. If the weights are
+    traced, a derivative in them needs those rows, and only the ones that would be NaN are replaced.
+    """
     (data, given), keep, shape = chunk.rows, chunk.mask, job.likelihood.value.shape
-    if filler is not None:
-        drop = given == 0 if drop is None else drop
+    if (filler := arguments.filler) is not None:
+        drop = _unusable(job, arguments, data, given == 0) if traced_weights else given == 0
         data = jax.vmap(lambda d, row: jax.tree.map(partial(jnp.where, d), filler, row))(drop, data)
         keep &= ~drop
     weights = jnp.where(keep.reshape(-1, *[1] * len(shape)), 1 if given is None else given, 0)
     return Rows(data, jnp.broadcast_to(weights, (len(keep), *shape)).astype(job.dtype))
+
+
+def _unusable(job: Pass, arguments: Arguments, data: list[Any], zero: jax.Array) -> jax.Array:
+    theta, consts, data = jax.lax.stop_gradient((arguments.theta, arguments.consts, data))
+
+    def finite(row: list[Any]) -> jax.Array:
+        f = job.likelihood.near(theta, row, consts)
+        jet = job.modes.jet(lambda t: f(theta + t), jnp.zeros((), job.dtype), job.order)
+        return jnp.isfinite(jet).all() & ~job.likelihood.faulty(theta, *row, *consts)[0]
+
+    screen = jax.vmap(finite, axis_size=len(zero))
+    return jax.lax.cond(zero.any(), lambda: zero & ~screen(data), lambda: zero)
 
 
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:

@@ -51,24 +51,27 @@ class Scores(Pass):
 
 @dataclass(frozen=True)
 class GroupScores(Pass):
-    """Gives the weighted scores, summed within groups. Rows are `(Rows, [ids, ...])`."""
+    """Gives Σ w s in each group, and Σ (w s)². Its rows are `(Rows, [ids, ...])`."""
 
     sizes: tuple[int, ...]  # the number of groups, for each array of ids
+    traced_weights: bool
 
     def chunk_rows(self, alone: bool) -> int:
         p = self.likelihood.theta.size
         width = self.cut.width * (1 if self.modes.reverse else p)
         return max(1, (1 << 18) // (p + width + total_size(self.likelihood.data)))
 
-    def start(self, arguments: Arguments) -> list[jax.Array]:
-        return [jnp.zeros((size, arguments.theta.size), self.dtype) for size in self.sizes]
+    def start(self, arguments: Arguments) -> PyTree:
+        squares = jnp.zeros(p := arguments.theta.size, self.dtype)
+        return [jnp.zeros((size, p), self.dtype) for size in self.sizes], squares
 
-    def step(self, arguments: Arguments, state: list[jax.Array], chunk: Chunk) -> list[jax.Array]:
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
         rows, groups = chunk.rows
-        data, weights = counted(self, arguments.filler, chunk._replace(rows=rows))
+        data, weights = counted(self, arguments, chunk._replace(rows=rows), self.traced_weights)
         scores = jax.vmap(partial(_score, self, arguments), axis_size=len(weights))(data)
         scores *= weights[..., None]
-        return [total.at[ids].add(scores) for total, ids in zip(state, groups, strict=True)]
+        sums = [total.at[ids].add(scores) for total, ids in zip(state[0], groups, strict=True)]
+        return sums, state[1] + (scores**2).reshape(-1, arguments.theta.size).sum(axis=0)
 
 
 def _score(job: Pass, arguments: Arguments, row: list[Any]) -> jax.Array:

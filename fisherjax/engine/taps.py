@@ -130,7 +130,7 @@ def _direct(likelihood: Likelihood, predictors: list[Predictor]) -> tuple[Var, .
             costly.add(var)
 
     def choice(raised: Iterable[Var]) -> tuple[Var, ...]:
-        raised = set(raised)
+        raised = {*raised, *(var for var in shared if var.dtype.kind == "c")}
         return tuple(dict.fromkeys(v for s in shared for v in (sources[s] if s in raised else [s])))
 
     # Raising the cut to theta's own entries saves the chain rule, but redoes the work in between

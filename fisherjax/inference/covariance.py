@@ -6,10 +6,11 @@ from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, is_traced, namespace, nan_unless
-from fisherjax.data import read, require_one_index
+from fisherjax.data import require_one_index
 from fisherjax.engine.fold import fold
 from fisherjax.engine.scores import GroupScores
 from fisherjax.engine.sizes import require_room
@@ -115,7 +116,7 @@ def sandwich(task: Task, theta: Array, cov: Cov) -> Sandwich:
 
 def _expected(task: Task, theta: Array) -> Array:
     x = task.inputs["x"]
-    given = replace(task.given, theta=theta, data=read(None, x))
+    given = replace(task.given, theta=theta, data=task.given.data.without_responses())
     matrix = None
     if not given.joint:
         matrix = exactly(task.model, replace(given, n=1, weights=None) if x is None else given)
@@ -127,11 +128,11 @@ def _expected(task: Task, theta: Array) -> Array:
     return matrix * task.count if x is None else matrix
 
 
-def _group_scores(problem: Problem, groups: list[tuple[Array, int]]) -> list[jax.Array]:
+def _group_scores(problem: Problem, groups: list[tuple[Array, int]]) -> tuple[list[Any], Any]:
     sizes, p = tuple(size for _, size in groups), problem.theta.size
     require_room(sum(sizes), p, problem.theta.dtype, 3, "Use fewer groups or parameters.")
     ids = [codes[None] if problem.joint else codes for codes, _ in groups]
-    job = GroupScores(problem.likelihood, 1, sizes)
+    job = GroupScores(problem.likelihood, 1, sizes, is_traced(problem.rows.weights))
     sums = fold(job, problem.arguments(), (problem.rows, ids), problem.n)
     return sums if is_traced(sums) else jax.tree.map(np.asarray, sums)
 
@@ -143,9 +144,10 @@ def _clustered(problem: Problem, ids: tuple[Any, ...]) -> Sandwich:
     ways = [read_groups(each, kept) for each in ids]
     subsets = [s for k in range(len(ways)) for s in combinations(ways, k + 1)]
     groups = [crossed(subset) for subset in subsets]
+    sums, squares = _group_scores(problem, groups)
     meat: Any = 0
     counts: list[Any] = []
-    for subset, group, S in zip(subsets, groups, _group_scores(problem, groups), strict=True):
+    for subset, group, S in zip(subsets, groups, sums, strict=True):
         G = occupied(group, kept)
         if not is_traced(G) and G < 2:
             raise InferenceError("All rows are in one cluster. Clustering needs two or more.")
@@ -156,6 +158,10 @@ def _clustered(problem: Problem, ids: tuple[Any, ...]) -> Sandwich:
         if is_traced(counts)
         else " and ".join(f"{G:,}" for G in counts[: len(ids)]) + " groups, "
     )
+    # The scores of a parameter that belongs to one cluster sum to rounding error.
+    real = abs(meat.diagonal()) > np.finfo(squares.dtype).eps * squares
+    known = [~(jnp.isnan(jnp.asarray(each)) & kept).any() for each in ids if is_traced(each)]
+    meat = nan_unless(namespace(known).array(known).all(), meat * (real & real[:, None]))
     return Sandwich(None, meat, f"clustered ({found}factor G/(G-1))")
 
 
@@ -164,7 +170,7 @@ def _newey_west(problem: Problem, lags: int) -> Array:
     n = problem.observations
     if lags >= n:
         raise InferenceError(f"fj.hac needs fewer lags than the {n:,} rows, but got {lags:,}.")
-    (S,) = _group_scores(problem, [(np.arange(n), n)])
+    (S,), _ = _group_scores(problem, [(np.arange(n), n)])
     xp, width = namespace(S), lags + 1
     total = xp.cumsum(xp.pad(S, ((width, width - 1), (0, 0))), axis=0)
     windows = total[width:] - total[:-width]

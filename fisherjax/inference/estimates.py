@@ -16,6 +16,8 @@ from fisherjax.arrays import Array, PyTree, is_traced, namespace
 from fisherjax.errors import InferenceError
 from fisherjax.inference.summary import Summary, summarise
 from fisherjax.matrix.inverse import diagonal
+from fisherjax.matrix.table import data_frame
+from fisherjax.models.calling import attempt
 from fisherjax.parameters import Layout
 
 if TYPE_CHECKING:
@@ -45,7 +47,9 @@ def mapped(ends: Array, transform: Callable[[Any], Any] | None) -> jax.Array:
     """The ends of intervals under a monotone function, with the lower one first."""
     if transform is None:
         return jax.device_put(ends)
-    ends = jnp.asarray(transform(ends))
+    ends = jnp.asarray(
+        attempt("transform", "transform(array of ends)", transform, jnp.asarray(ends))
+    )
     return jnp.where(ends[..., :1] > ends[..., 1:], ends[..., ::-1], ends)
 
 
@@ -69,11 +73,7 @@ class Estimates(ABC):
 
     def to_pandas(self, level: float = 0.95) -> "pd.DataFrame":
         """The columns of `summary`: estimate, stderr, z, pvalue, lower and upper, by name."""
-        try:
-            import pandas as pd
-        except ImportError as error:
-            raise ImportError("to_pandas needs pandas: pip install pandas") from error
-        return pd.DataFrame(self._columns(level)[0], pd.Index(self.names, name="parameter"))
+        return data_frame(self._columns(level)[0], self.names)
 
     def _columns(self, level: float) -> tuple[dict[str, Any], Sequence[str], Sequence[str]]:
         if not self._is_single:
@@ -131,9 +131,14 @@ class Derived(Estimates):
         return self._layout.unravel(self._stderr())
 
     def confint(
-        self, level: float = 0.95, transform: Callable[[Any], Any] | None = None
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        transform: Callable[[Any], Any] | None = None,
     ) -> jax.Array:
         """Wald intervals: a row for each of `names`. `transform` maps their ends."""
+        if method != "wald":
+            raise InferenceError("To profile a derived quantity, make it a parameter of the model.")
         return mapped(wald(self._values, self._stderr(), level), transform)
 
     def _stderr(self) -> Array:

@@ -13,6 +13,10 @@ from fisherjax.information.refusals import not_finite
 from fisherjax.matrix.defects import least_direction
 from fisherjax.matrix.inverse import invert
 
+_LIMIT = (
+    "If a parameter is near a limit at which the formula loses its digits, as the dispersion of a "
+    "negative binomial does at 0, bound it a little away from that limit."
+)
 _REWRITE = (
     "If a probability there is rounded to 0 or 1, write its logarithm directly: "
     "jax.nn.log_sigmoid(eta), norm.logcdf(z), jnp.log(-jnp.expm1(-rate)), or xlogy(y, p) for "
@@ -38,7 +42,7 @@ def failure(task: Task, found: Outcome, start: Array) -> FisherError:
             f"({headed}). Usual causes are separation, where covariates predict some outcomes "
             "perfectly, a category without events, and a limit such as a Student t that becomes "
             "normal. Drop, fix or bound those parameters, or pass a prior. For a curve, try a "
-            "closer start."
+            "closer start, and centre covariates before taking their powers."
         )
     elif found.status == Status.UNBOUNDED:
         message = (
@@ -46,6 +50,11 @@ def failure(task: Task, found: Outcome, start: Array) -> FisherError:
             "In a mixture, a component has collapsed onto one value: bound its scale away from 0, "
             "pass a prior, or try other starts. Otherwise, check that the fit is not exact, and "
             "that the function is a log-likelihood and not its negative."
+        )
+    elif found.status == Status.FLAT:
+        message = (
+            f"The likelihood still rises along a direction ({headed}) whose curvature is lost in "
+            "rounding. Centre covariates, such as calendar years, before taking their powers."
         )
     elif found.status == Status.GOING:
         message = (
@@ -61,13 +70,16 @@ def failure(task: Task, found: Outcome, start: Array) -> FisherError:
             cause.rows,
         )
     elif found.status == Status.SADDLE:
-        message = "The fit stopped at a saddle. Choose another start."
+        message = (
+            "The fit stopped at a saddle, or where the curvature is rounding error. Choose "
+            f"another start. {_LIMIT}"
+        )
     else:
         message = (
             "The fit stalled: no step raises the likelihood, although its gradient is not zero. "
             "Usual causes are a value that is noisy or jumps (tighten a solver's tolerance, or "
             "centre the data), a derivative rule that is wrong or stops a gradient, and a start "
-            f"from which parameters run off ({headed or 'none has moved'})."
+            f"from which parameters run off ({headed or 'none has moved'}). {_LIMIT}"
         )
     if found.status != Status.BAD_START:
         message += _saddle_note(task, start if found.status != Status.SADDLE else found.theta)

@@ -63,7 +63,7 @@ def fit(
     inputs = {"y": y, "x": x, "weights": weights, "sampling_weights": sampling_weights}
     task = read_task(as_model(model), start, inputs, bounds, fixed, prior, max_steps, dtype)
     cov = chosen(task, cov)
-    result = _result(solve(task, task.starts(starts), progress)).with_cov(cov)
+    result = _result(solve(task, task.starts(starts), progress))._with(cov)
     if not is_traced(result):
         warn_if_singular(result.names, invert(result._off_bounds(result._numbers.curvature, 1)))
     return result
@@ -82,7 +82,9 @@ def _result(solution: Solution) -> Fit:
         nan_unless(ok, v) for v in (values, loglik, solution.curvature[:p, :p])
     )
     count, on_bound = xp.asarray(task.count, theta.dtype), (ok & (low | high))[:p]
-    numbers = Numbers(values, loglik, count, ok, on_bound, curvature, None, None, task.bounds)
+    numbers = Numbers(
+        values, loglik, count, ok, on_bound, curvature, None, None, task.bounds, task.checksum
+    )
     free = tuple(subset.free.tolist())
     about = About(subset.whole.untraced(), free, task.prior is not None, task.sampling is not None)
     return Fit(numbers, about, solution)

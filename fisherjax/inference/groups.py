@@ -18,7 +18,13 @@ def read_groups(ids: Any, kept: Array) -> Groups:
     """Rows that are not `kept` may have any id."""
     series = nw.from_native(ids, series_only=True, pass_through=True)
     is_series = isinstance(series, nw.Series)
-    labels = ids if is_traced(ids) else np.asarray(series.to_numpy() if is_series else ids)
+    labels = (
+        jnp.asarray(ids)
+        if is_traced(ids)
+        else np.asarray(
+            series.to_numpy() if is_series else ids, object if isinstance(ids, list) else None
+        )
+    )
     if np.shape(labels) != kept.shape:
         raise DataError(
             f"cluster needs one id for each of the {len(kept):,} rows, but got shape "
@@ -26,8 +32,11 @@ def read_groups(ids: Any, kept: Array) -> Groups:
         )
     if is_traced(labels):
         return _coded(labels)
-    missing = series.is_null().to_numpy() if is_series else np.equal(labels, None)  # type: ignore[call-overload]
-    missing = missing.copy()
+    missing = np.array(series.is_null().to_numpy() if is_series else False) | np.zeros(
+        len(kept), bool
+    )
+    if labels.dtype == object:
+        missing |= [label is None or type(label).__name__ == "NAType" for label in labels]
     missing[~missing] = labels[~missing] != labels[~missing]
     if not is_traced(kept):
         missing &= kept

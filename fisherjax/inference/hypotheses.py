@@ -13,10 +13,10 @@ from jax.scipy.special import gammaincc
 from fisherjax.arrays import Array, is_traced, namespace, nan_unless
 from fisherjax.errors import InferenceError
 from fisherjax.inference.covariance import sandwich
-from fisherjax.inference.delta import linearise
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.result import Fit
 from fisherjax.information.observed import information
+from fisherjax.matrix.delta import linearise
 from fisherjax.matrix.inverse import diagonal, invert
 from fisherjax.names import by_name
 
@@ -55,6 +55,10 @@ def require_fit(result: Fit) -> Fit:
     require(
         isinstance(result, Fit), f"A test takes a result of fj.fit, not a {type(result).__name__}."
     )
+    require(
+        result._numbers.converged,
+        "This fit failed under jit or vmap. Repeat it directly to see why.",
+    )
     return result
 
 
@@ -88,6 +92,8 @@ def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiS
         require(named.any(), "null names no parameter. Pass values such as {'beta': 0}.")
         J = np.eye(len(named), dtype=values.dtype)[named]
         gap = (result._theta - values) @ J.T
+        lo, hi = (end[..., np.flatnonzero(result._free)] for end in numbers.bounds)
+        gap = nan_unless(_is_interior(values, named, (lo, hi))[..., None], gap)
     ok = result._require_interior("A Wald test", (J != 0).any(axis=-2))
     V, xp = result._covariance(J), namespace((gap, numbers))
     ok &= require(
@@ -112,8 +118,7 @@ def require_plain(result: Fit, purpose: str) -> Any:
     return result._require_interior(purpose)
 
 
-def _null_is_interior(restricted: Fit, tested: np.ndarray, *bounds: Any) -> Any:
-    values = restricted._numbers.values
+def _is_interior(values: Array, tested: np.ndarray, *bounds: Any) -> Any:
     edge = tested & reduce(or_, ((values <= lo) | (values >= hi) for lo, hi in bounds))
     return require(
         ~edge.any(axis=-1),
@@ -140,6 +145,10 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
         abs(a.count - b.count) <= 1e-6 * a.count,
         "The two fits have different numbers of observations. Fit both to the same rows.",
     )
+    ok &= require(
+        ~(abs(a.checksum - b.checksum) > 1e-5 * a.checksum),
+        "The two fits have different responses. Fit both to the same y, on the same scale.",
+    )
     ok &= require(df > 0, "The full fit must have more parameters. The order is full, restricted.")
     if full._about.layout.names == restricted._about.layout.names:
         moved = ~full._free & (restricted._free | (a.values != b.values))
@@ -147,7 +156,7 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
             ~moved.any(axis=-1),
             "The fits are not nested. Fix in the restricted one all that the full one fixes.",
         )
-        ok &= _null_is_interior(restricted, full._free & ~restricted._free, a.bounds, b.bounds)
+        ok &= _is_interior(b.values, full._free & ~restricted._free, a.bounds, b.bounds)
     statistic = 2 * (a.loglik - b.loglik)
     ok &= require(
         statistic >= -(np.finfo(statistic.dtype).eps ** 0.5) * (1 + abs(a.loglik)),
@@ -164,11 +173,11 @@ def score_test(restricted: Fit) -> ChiSquared:
     robust.
     """
     ok = require_plain(restricted, "The score test")
-    solution, tested = restricted._solved("The score test"), ~restricted._free
+    solution, tested = restricted._solved("The score test", model_too=True), ~restricted._free
     require(
         tested.any(), "The score test needs a fit with parameters in fixed: those are the null."
     )
-    ok &= _null_is_interior(restricted, tested, restricted._numbers.bounds) & solution.ok
+    ok &= _is_interior(restricted._numbers.values, tested, restricted._numbers.bounds) & solution.ok
     task = solution.task.released(solution.theta)
     theta = task.given.theta
     bread, meat, label = sandwich(task, theta, restricted._cov)

@@ -56,6 +56,14 @@ def newton(expand: Callable[[Array], Expansion], start: Array, box: Box, effort:
     return loop(going, advance, _Search(found, proposal, zeros, zero, trend)).found
 
 
+def _tamed(new: Expansion, on_bound: Array, metric: Array) -> Expansion:
+    """With no more curvature on a bound than the steps so far, or the gradient, make credible."""
+    xp = namespace(new)
+    most = xp.maximum(metric, abs(new.gradient) / xp.sqrt(new.magnitude)) ** 2
+    wild = on_bound & (abs(xp.diagonal(new.matrix)) > 1e6 * most) & (most > 0)
+    return new._replace(matrix=xp.where(wild | wild[:, None], xp.diag(most), new.matrix))
+
+
 def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Search:
     (theta, here, _, steps, heading, wall), tried = search.found, search.proposal
     xp, step = namespace(theta), tried.theta - theta
@@ -66,7 +74,10 @@ def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Sear
     gain = xp.where(abs(gain - by_gradients) <= 100 * rounding + effort.noise, by_gradients, gain)
     failed = new.fails_after(here)
     ratio = xp.where(failed | ~(tried.gain > 0), -np.inf, gain / tried.gain)
-    taken = ratio > 1e-4
+    # On a bound, a function may be all rounding error: in its value, or only in its curvature.
+    lands = (tried.theta <= box.lo) | (tried.theta >= box.hi)
+    ratio = xp.where((lands & (step != 0)).any() & (ratio > 10), 0, ratio)
+    new, taken = _tamed(new, lands & (box.lo < box.hi), search.metric), ratio > 1e-4
     theta, here = either(taken, (tried.theta, new), (theta, here))
     wall = xp.where(taken, wall, xp.where(failed, tried.theta, np.nan))
 

@@ -2,8 +2,9 @@
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fisherjax.arrays import is_traced
@@ -21,7 +22,7 @@ from fisherjax.progress import progress_line
 def profile_intervals(
     solution: Solution, index: np.ndarray, level: float, progress: bool | None
 ) -> np.ndarray:
-    if is_traced((solution.theta, solution.ok)):
+    if is_traced((jax.device_put(solution.theta), solution.ok)):
         raise InferenceError("Profile intervals cannot be found under jit, vmap or grad.")
     z, box, theta = quantile(level), solution.search.box, np.asarray(solution.theta)
     inside = (theta > box.lo) & (theta < box.hi)
@@ -41,6 +42,47 @@ def profile_intervals(
             watch = partial(lambda name, _: show(name), solution.task.subset.names[i])
             ends.append([_end(_Profile(solution, i, side * step, watch), z) for side in (-1, 1)])
     return np.array(ends, theta.dtype).reshape(-1, 2)
+
+
+def deviances(solution: Solution, index: np.ndarray, points: np.ndarray, most: float) -> np.ndarray:
+    """At each of a grid of `points` for the parameters at `index`, with the others fitted again.
+
+    It works outward from the estimate, each from its nearest neighbour. Beyond a point that is
+    above `most`, and where there is no fit, it gives NaN.
+    """
+    theta, flat, box = (
+        np.asarray(solution.theta),
+        points.reshape(-1, len(index)),
+        solution.search.box,
+    )
+    cells = np.indices(points.shape[:-1]).reshape(points.ndim - 1, -1).T
+    whitened = np.linalg.solve(
+        np.linalg.cholesky(np.atleast_2d(np.cov(flat.T))), (flat - theta[index]).T
+    )
+    distance = np.linalg.norm(cells - cells[np.linalg.norm(whitened, axis=0).argmin()], axis=1)
+    found, fits = np.full(len(flat), np.nan), np.tile(theta, (len(flat), 1))
+    with progress_line("profile", None) as show:
+        for n, i in enumerate(np.argsort(distance)):
+            beside = np.flatnonzero((abs(cells - cells[i]).max(axis=1) == 1) & (found < most))
+            inside = ((flat[i] >= box.lo[index]) & (flat[i] <= box.hi[index])).all()
+            if inside and (len(beside) or not n):
+                start = fits[beside[found[beside].argmin()]] if n else theta
+                fit = _held(solution, index, flat[i], start, lambda _: show(""))
+                if _is_usable(fit):
+                    found[i], fits[i] = 2 * (fit.at.value - solution.value), fit.theta
+    return found.reshape(points.shape[:-1])
+
+
+def _held(
+    solution: Solution, index: np.ndarray, values: Any, start: np.ndarray, watch: Watch
+) -> Outcome:
+    """The fit from `start`, with the parameters at `index` held at `values`."""
+    search, start = solution.search, np.array(start, solution.theta.dtype)
+    start[index] = values
+    start = np.clip(start, *search.box)
+    box = Box(*(np.where(np.isin(np.arange(len(start)), index), start, end) for end in search.box))
+    effort = search.effort._replace(enough=np.finfo(start.dtype).eps ** 0.35)
+    return best_of(search._replace(rough=None, box=box, effort=effort), start[None], watch)[0]
 
 
 class _Point(NamedTuple):
@@ -64,13 +106,7 @@ class _Profile(NamedTuple):
 
     def fit(self, t: float, start: np.ndarray) -> Outcome:
         """The other parameters, from `start`."""
-        search, own = self.solution.search, np.arange(len(start)) == self.i
-        start = np.clip(np.where(own, self.position(t), start), *search.box).astype(start.dtype)
-        box = Box(*(np.where(own, start, end) for end in search.box))
-        effort = search.effort._replace(enough=np.finfo(start.dtype).eps ** 0.35)
-        return best_of(
-            search._replace(rough=None, box=box, effort=effort), start[None], self.watch
-        )[0]
+        return _held(self.solution, np.array([self.i]), self.position(t), start, self.watch)
 
     def root(self, found: Outcome) -> float:
         rise, eps = float(found.at.value - self.solution.value), np.finfo(self.step.dtype).eps

@@ -38,9 +38,14 @@ def quasi_newton(
         runs, _, best = state
         units = natural_units(best.at)
         angles = xp.asarray((runs + 1) * np.arange(1, len(start) + 1) ** 1.5, start.dtype)
-        nudge = (runs > 0) * xp.cos(angles) * xp.minimum(0.1 / units, _size(best.theta) / 100)
+        nudge = (
+            (runs > 0)
+            * xp.cos(angles)
+            * xp.minimum(0.1 / units, _reach(best.theta, effort, units) / 100)
+        )
         new = _run(expand, xp.clip(best.theta + nudge, *box), box, effort)
-        margin = eps**0.5 * effort.weight + eps**0.75 * new.at.magnitude + effort.noise
+        rounding = 8 * resolution(new.theta, new.at) * xp.sqrt(new.at.magnitude)
+        margin = eps**0.5 * effort.weight + eps**0.75 * new.at.magnitude + rounding + effort.noise
         agree = new.converged & best.converged & (abs(new.at.value - best.at.value) <= margin)
         better = new.at.value < best.at.value + xp.where(best.converged | ~new.converged, 0, margin)
         best = either(better | (runs == 0), new, best)._replace(steps=best.steps + new.steps)
@@ -51,14 +56,18 @@ def quasi_newton(
     return best._replace(status=xp.where(best.converged & ~agreed, Status.STALLED, best.status))
 
 
-def _size(theta: Array) -> Array:
-    return namespace(theta).where(theta == 0, 1, abs(theta))
+def _reach(theta: Array, effort: Effort, units: Array) -> Array:
+    """A limit on a first step, where the scores are too few or too small to show the scale."""
+    xp = namespace(theta)
+    return xp.where(
+        (effort.count > 2 * len(theta)) & (units > 0), np.inf, xp.maximum(abs(theta), 1)
+    )
 
 
 def _first_inverse(at: Expansion, free: Array) -> Array:
     xp, units = namespace(at), natural_units(at)
     scale = free / xp.where(units > 0, units, 1)
-    ridge = np.finfo(units.dtype).eps ** 0.5 * xp.eye(len(units), dtype=units.dtype)
+    ridge = np.finfo(units.dtype).eps ** 0.85 * xp.eye(len(units), dtype=units.dtype)
     return scale * inv(scale * at.matrix * scale[:, None] + ridge) * scale[:, None]
 
 
@@ -89,8 +98,9 @@ def _run(expand: Callable[[Array], Expansion], start: Array, box: Box, effort: E
 
         short, long = xp.where(falls, length, short), xp.where(falls, long, length)
         length = xp.where(long < np.inf, (short + long) / 2, 2 * short)
-        # The scores of a few rows say little about the scale, so the first step is a modest one.
-        modest = xp.minimum(1, 1 / abs(direction / xp.maximum(_size(theta), 1)).max())
+        modest = xp.minimum(
+            1, 1 / abs(direction / _reach(theta, effort, natural_units(here))).max()
+        )
         inverse, direction = (xp.where(begins, modest * v, v) for v in (inverse, direction))
         bracket = xp.where(taken, whole, xp.stack([short, length, long]))
         at_stake = abs(here.gradient @ direction) * xp.where(taken, 1, long - short)

@@ -11,15 +11,15 @@ import numpy as np
 from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
 from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
-from fisherjax.inference.delta import linearise, undetermined
 from fisherjax.inference.estimates import Derived, Estimates, deviations, mapped, wald
 from fisherjax.inference.profile import profile_intervals
 from fisherjax.inference.solution import Solution
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
+from fisherjax.matrix.delta import linearise, undetermined
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.matrix.inverse import Inverse, diagonal, invert, with_unknowns
 from fisherjax.matrix.table import singular_note
-from fisherjax.names import entries
+from fisherjax.names import selected
 from fisherjax.parameters import Layout, Subset
 
 
@@ -35,6 +35,7 @@ class Numbers(NamedTuple):
     bread: Any
     meat: Any
     bounds: Any  # of all parameters
+    checksum: Any
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,12 @@ class Fit(Estimates):
     @property
     def aic(self) -> jax.Array:
         """It counts the rank, so a redundant parameter is free. NaN with sampling weights."""
-        return self._penalised(2)
+        return jax.device_put(self._penalised(2))
 
     @property
     def bic(self) -> jax.Array:
         """As `aic`, with log `nobs` for each parameter."""
-        return self._penalised(namespace(self._numbers).log(self._numbers.count))
+        return jax.device_put(self._penalised(namespace(self._numbers).log(self._numbers.count)))
 
     @property
     def converged(self) -> Any:
@@ -171,8 +172,7 @@ class Fit(Estimates):
             names: Only these parameters, in this order.
             progress: As in `fj.fit`.
         """
-        wanted = self.names if names is None else [names] if isinstance(names, str) else names
-        index = np.array([i for name in wanted for i in entries(name, self.names)], int)
+        index = selected(self.names if names is None else names, self.names)
         if method == "profile":
             self._require_likelihood("A profile interval")
             solution = self._solved("A profile interval")
@@ -194,7 +194,12 @@ class Fit(Estimates):
 
     def with_cov(self, cov: Cov) -> "Fit":
         """The same estimate with another covariance: any `cov` that `fj.fit` takes."""
-        solution = self._solved("with_cov")
+        self._solved("with_cov", model_too=cov == "expected")
+        return self._with(cov)
+
+    def _with(self, cov: Cov) -> "Fit":
+        solution = self._solution
+        assert solution is not None
         cov, p = chosen(solution.task, cov), len(self.names)
         bread, meat, label = sandwich(solution.task, solution.theta, cov)
         bread = solution.observed if bread is None else bread
@@ -217,9 +222,9 @@ class Fit(Estimates):
     def _rank(self) -> Array:
         return invert(self._off_bounds(self._numbers.curvature, 1)).rank
 
-    def _penalised(self, price: Any) -> jax.Array:
+    def _penalised(self, price: Any) -> Any:
         value = price * self._rank - 2 * self._numbers.loglik
-        return jax.device_put(nan_unless(not self._about.sampled, value))
+        return nan_unless(not self._about.sampled, value)
 
     def _off_bounds(self, matrix: Array, own: int) -> Array:
         """`matrix` with `own` times the identity for the parameters on a bound."""
@@ -245,27 +250,35 @@ class Fit(Estimates):
             self._numbers.on_bound,
         )
         V, unknown = inverse.generalised, inverse.undetermined
-        if meat is not None:
-            V = V @ self._off_bounds(meat, 0) @ V
         if J is not None:
-            V, unknown = J @ V @ J.mT, undetermined(J, inverse)
+            V, unknown = J @ V, undetermined(J, inverse)
             held = ((J != 0) & held[..., None, :]).any(axis=-1)
-        negative = (diagonal(V) < 0) & ~unknown
+        if meat is None:
+            V, negative = V if J is None else V @ J.mT, unknown & False
+        else:
+            xp, meat = namespace((V, meat)), self._off_bounds(meat, 0)
+            rounding = (
+                10 * np.finfo(V.dtype).eps * (xp.abs(V) @ xp.abs(meat) * xp.abs(V)).sum(axis=-1)
+            )
+            moves, V = (V != 0).any(axis=-1), V @ meat @ V.mT
+            negative = (diagonal(V) <= rounding) & moves & ~unknown & ~held
         if self._is_single and not is_traced(V) and negative.any():
             raise MatrixError(
-                f"This covariance ({self._about.label}) gives a negative variance, as clustering "
-                "in several ways can with few groups. Cluster in the coarsest way alone."
+                f"This covariance ({self._about.label}) gives a variance of 0 or less. Usual "
+                "causes are a parameter for each cluster or for a single row, and clustering in "
+                "several ways with few groups. Use another cov."
             )
         unusable = (held | negative)[..., None]
         V = namespace((V, unusable)).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
         return with_unknowns(V, unknown)
 
-    def _solved(self, purpose: str) -> Solution:
+    def _solved(self, purpose: str, model_too: bool = False) -> Solution:
         if self._solution is None:
             raise InferenceError(
                 f"{purpose} needs the model and the data, and a result that has crossed jit or "
                 "vmap, or was pickled, holds only numbers. Call it where the fit is made."
             )
+        self._solution.require_unchanged(model_too)
         return self._solution
 
     def _require_interior(self, purpose: str, among: Any = True, remedy: str = "") -> Any:
@@ -290,7 +303,8 @@ class Fit(Estimates):
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
         about, numbers, p = self._about, self._numbers, len(self.names)
         kind = "Maximum a posteriori" if about.has_prior else "Maximum-likelihood"
-        criteria = "" if about.sampled else f", AIC {self.aic:.8g}, BIC {self.bic:.8g}"
+        aic, bic = map(self._penalised, (2, np.log(numbers.count)))
+        criteria = "" if about.sampled else f", AIC {aic:.8g}, BIC {bic:.8g}"
         heading = [
             f"{kind} fit of {p:,} parameter{'s' * (p != 1)} to {numbers.count:,.12g} observations",
             f"Log-likelihood {numbers.loglik:.8g}{criteria}",

@@ -12,11 +12,13 @@ from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.passes import Flags
 from fisherjax.inference.newton import Outcome, newton, unevaluated
 from fisherjax.inference.objective import Objective
+from fisherjax.inference.probe import probed
 from fisherjax.inference.quasi_newton import quasi_newton
 from fisherjax.inference.step import Box
 from fisherjax.inference.stopping import Effort, Status
 
 _CACHED = 1 << 19  # numbers
+_PROBES = 4
 Watch = Callable[[Expansion], None]
 
 
@@ -77,10 +79,17 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
 
         return expand
 
+    def descend(state: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
+        expand = watched(search.exact)
+        return state[0] + 1, probed(
+            expand, newton(expand, state[1].theta, box, effort), box, effort
+        )
+
     def finish(theta: Array) -> Outcome:
         if search.second is None:
             return quasi_newton(watched(search.exact), theta, box, effort)
-        found = newton(watched(search.second), theta, box, effort)
+        state = xp.asarray(0), unevaluated(theta)._replace(status=xp.asarray(Status.FLAT))
+        found = loop(lambda s: (s[1].status == Status.FLAT) & (s[0] < _PROBES), descend, state)[1]
         if (first := search.first) is None:
             return found
         stopped = (found.status == Status.STALLED) | (found.status == Status.GOING)
@@ -97,7 +106,7 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
     def attempt(state: tuple[Any, Any, Outcome]) -> tuple[Any, Any, Outcome]:
         _, warm, _ = state
         found = finish(xp.where(warm, rough.theta, start))
-        return warm & ~found.converged & (found.status != Status.DIVERGING), warm & False, found
+        return warm & ~found.converged, warm & False, found
 
     # If the rough stage leads nowhere, the start itself gets its chance.
     state = xp.asarray(True), rough.converged | (rough.status == Status.STALLED), unevaluated(start)

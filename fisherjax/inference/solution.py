@@ -1,6 +1,6 @@
 """Running a fit, and checking what it found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,13 +11,13 @@ from fisherjax.engine.cancellation import can_cancel, without
 from fisherjax.engine.control import when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.kinks import may_have_kinks
-from fisherjax.errors import DerivativeError, ParameterError, listing
+from fisherjax.errors import DerivativeError, InferenceError, ParameterError, listing
 from fisherjax.inference.failures import failure
 from fisherjax.inference.implicit import differentiable
 from fisherjax.inference.newton import Outcome
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.search import Search, best_of
-from fisherjax.inference.step import Box
+from fisherjax.inference.step import Box, resolution
 from fisherjax.inference.stopping import Status
 from fisherjax.inference.task import Task
 from fisherjax.information.checks import (
@@ -43,6 +43,22 @@ class Solution:
     refusal: DerivativeError | None  # of the observed information, in a direct call
     notes: tuple[str, ...]
 
+    def require_unchanged(self, model_too: bool) -> None:
+        """A fit holds its arrays without copying them, and some questions trace its model again."""
+        order = 1 if self.task.no_hessian else 2
+        at = (replace(self.task) if model_too else self.task).objective(order)(frozen(self.theta))
+        if is_traced((at, self.value)) or not self.ok:
+            return
+        noise = np.finfo(at.value.dtype).eps ** 0.6 * at.magnitude + self.search.effort.noise
+        if (
+            not abs(at.value - self.value)
+            <= noise + 100 * resolution(self.theta, at) * at.magnitude**0.5
+        ):
+            raise InferenceError(
+                "The data, or a value that the model reads from outside, have changed since this "
+                "fit. Fit again. In a loop, bind such a value with functools.partial."
+            )
+
 
 def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     inputs = [(problem.consts, problem.rows) for problem in task.problems], task.bounds
@@ -56,13 +72,14 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     with progress_line("fit", progress) as show:
         found, count = best_of(search, starts, lambda at: show(f"log-likelihood {-at.value:.10g}"))
     if direct and not found.converged:
-        raise failure(task, found, starts[0])
+        with np.errstate(all="ignore"):
+            raise failure(task, found, starts[0])
 
     theta, value, matrix = found.theta, found.at.value, found.at.matrix
     if not direct:
         theta, value, matrix = differentiable(task, found)
     curvature, wrong, jumps = _checked(task, found, matrix, held, direct)
-    ok = found.converged & ~wrong
+    ok = found.converged & ~wrong & (search.effort.weight > 0)
     if direct and not ok:
         raise failure(task, found._replace(status=Status.STALLED), starts[0])
     refusal = _refusal(task, jumps) if direct else None
@@ -91,7 +108,7 @@ def _within_bounds(task: Task, starts: Array, direct: bool) -> Array:
     if direct and outside.any():
         names = listing([task.subset.names[i] for i in np.flatnonzero(outside.any(axis=0))])
         raise ParameterError(f"The start of {names} lies outside its bounds. Move it inside.")
-    return nan_unless(~outside, starts)
+    return nan_unless(~outside, namespace((starts, lo, hi)).clip(starts, *frozen(task.box)))
 
 
 def _cancelled(task: Task, start: Array, xp: Any) -> Array:
@@ -124,7 +141,10 @@ def _checked(
     wrong = held.any()
     if absent is not None:
         matrix, information = without(matrix, absent), xp.where(absent, 0, information)
-        wrong = (held & ~absent).any()
+        # One that cancels only here is where the function has lost its digits.
+        box = frozen(task.box)
+        inside = ((found.theta > box.lo) & (found.theta < box.hi)).all()
+        wrong = (held & ~absent).any() | ((absent & ~held).any() & inside)
     flags = at.flags._replace(doubtful=at.flags.doubtful & ~at_kink)
     wrong |= disagrees(problem, order, lambda: information, flags, direct)
     jumps = at_kink & (may_have_kinks(problem.likelihood) or task.prior is not None) | xp.zeros(

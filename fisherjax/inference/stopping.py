@@ -23,6 +23,7 @@ class Status(IntEnum):
     SADDLE = 5
     STALLED = 6
     KINK = 7  # a minimum at which the gradient jumps
+    FLAT = 8  # it is not a minimum, though its derivatives say so
 
 
 class Effort(NamedTuple):
@@ -55,7 +56,9 @@ def followed(
     stride = xp.linalg.norm(widest * step)
     # Under separation, each step is as long as the last, and gains a fixed share of what is left.
     drift = xp.where((stride > 0.85 * trend.stride) & (contraction < 0.9), trend.drift + 1, 0)
-    faint = (next_.decrement < 1e-3 * _unit(here, effort)) | (here.magnitude < 1e-3 * effort.weight)
+    faint = (next_.decrement < 1e-3 * observation_size(here, effort)) | (
+        here.magnitude < 1e-3 * effort.weight
+    )
     recovers = (contraction < 1e-3) & (next_.least > eps**0.75)
     adrift = ((drift >= 4) & faint) | (trend.adrift & ~recovers)
     idle = xp.where((contraction > 0.9) & (contraction < np.inf), trend.idle + 1, 0)
@@ -79,7 +82,11 @@ def verdict(
 ) -> Any:
     """The `Status` at `theta`. It is `stuck` if not even the shortest step gains anything."""
     xp, eps = namespace(theta), float(np.finfo(theta.dtype).eps)
-    decrement, unit, noise = next_.decrement, _unit(here, effort), resolution(theta, here) ** 2
+    decrement, unit, noise = (
+        next_.decrement,
+        observation_size(here, effort),
+        resolution(theta, here) ** 2,
+    )
 
     # Newton's method squares the error, so the contraction is also the share by which the matrix
     # would change in one more step. A rank is only as sure as the remaining gradient is small.
@@ -109,5 +116,5 @@ def verdict(
     return status
 
 
-def _unit(here: Expansion, effort: Effort) -> Any:
+def observation_size(here: Expansion, effort: Effort) -> Any:
     return namespace(here).minimum(effort.weight, here.magnitude / effort.count)

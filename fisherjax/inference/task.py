@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
+from itertools import compress
+from numbers import Integral, Number
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace
+from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
 from fisherjax.data import read, read_weights, require_one_index
 from fisherjax.engine.differences import iterates
 from fisherjax.errors import DataError, DerivativeError, ModelError, ParameterError, listing
@@ -142,6 +143,13 @@ class Task:
             stand_in, second, first, frozen(self.box), effort, np.asarray(closeness, dtype)
         )
 
+    @property
+    def checksum(self) -> Any:
+        """Of a `y` that is one array, to tell fits to different responses apart. Otherwise NaN."""
+        data = self.given.data
+        y = data.leaves[0] if data.responses == 1 and 0 in data.numeric else np.asarray(np.nan)
+        return abs(on_host(frozen(y)) * 1.0).sum().astype(self.given.theta.dtype)
+
     def at(self, theta: Array) -> Problem:
         return replace(self.problem, theta=theta)
 
@@ -153,7 +161,7 @@ class Task:
 
     def starts(self, others: Any) -> Array:
         """(starts, free parameters)."""
-        if isinstance(others, Mapping | Integral):
+        if isinstance(others, Mapping | Number):
             raise ParameterError("starts must be a list of further starts, each shaped like start.")
         found = [self.given.theta]
         for other in () if others is None else others:
@@ -192,6 +200,7 @@ def read_task(
     weights, sampling = inputs["weights"], inputs["sampling_weights"]
     if sampling is not None:
         sampling = read_weights(sampling, None, "sampling_weights")
+        sampling = nan_unless(sampling >= 0, sampling * 1.0)  # and a copy
         weights = sampling if weights is None else sampling * read_weights(weights, len(sampling))
     given = gather(model, start, inputs["y"], inputs["x"], weights, dtype)
     assert isinstance(given.layout, Layout)
@@ -200,12 +209,19 @@ def read_task(
     subset = Subset(given.layout, ~held, namespace(values).where(held, values, 0))
     given = replace(given, theta=frozen(_free(subset, given.theta)), layout=subset)
     box = _read_bounds({} if bounds is None else bounds, names, given.theta.dtype)
+    outside = held & ((values < box.lo) | (values > box.hi))
+    if not is_traced(outside) and outside.any():
+        raise ParameterError(
+            f"{listing([*compress(names, outside)])} is fixed outside its bounds. Drop one."
+        )
     return Task(model, given, subset, weights, sampling, prior, box, int(max_steps), inputs)
 
 
 def _read_bounds(bounds: Any, names: tuple[str, ...], dtype: np.dtype) -> Box:
     if not isinstance(bounds, Mapping) or not all(
-        isinstance(pair, tuple | list | np.ndarray | jnp.ndarray) and len(pair) == 2
+        isinstance(pair, tuple | list | np.ndarray | jnp.ndarray)
+        and len(pair) == 2
+        and not isinstance(pair[0], tuple)  # SciPy's form, a pair for each entry, would be misread
         for pair in bounds.values()
     ):
         raise ParameterError(

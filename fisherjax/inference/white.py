@@ -14,7 +14,6 @@ from fisherjax.engine.passes import Arguments, Pass, counted
 from fisherjax.engine.sizes import require_room
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
 from fisherjax.inference.result import Fit
-from fisherjax.information.checks import constant
 from fisherjax.matrix.inverse import invert
 
 
@@ -30,7 +29,7 @@ def information_test(result: Fit) -> ChiSquared:
     result._require_likelihood(name)
     if solution.refusal:
         raise solution.refusal
-    problem, p = constant(solution.task.at(solution.theta)), len(result.names)
+    problem, p = solution.task.at(solution.theta), len(result.names)
     problem.require_observations("information tests")
     k = p * (p + 3) // 2
     require(
@@ -44,11 +43,16 @@ def information_test(result: Fit) -> ChiSquared:
     xp, inverse = namespace(observed), invert(observed)
     sizes, axes = eigh(frozen(inverse.pseudo))
     root = inverse.scale[:, None] * axes * xp.sqrt(xp.where(sizes > 1e-3 / p, sizes, 0))
-    sums = problem.fold(Indicators(problem.likelihood, 2), (problem.arguments(), root))
+    sums = problem.fold(
+        Indicators(problem.likelihood, 2, is_traced(problem.rows.weights)),
+        (problem.arguments(), root),
+    )
     gram, total = sums if is_traced(sums) else jax.device_get(sums)
     values, vectors = eigh(frozen(gram))
     kept = values > np.finfo(gram.dtype).eps ** 0.75 * values[-1]
-    statistic = xp.sum((frozen(total) @ vectors) ** 2 / xp.where(kept, values, np.inf))
+    # The regression's coefficients are at an optimum, so they need no derivative.
+    slopes = vectors @ (frozen(total) @ vectors / namespace(gram).where(kept, values, np.inf))
+    statistic = slopes @ (2 * total - gram @ slopes)
     df = kept.sum() - inverse.rank
     ok &= require(
         df > 0, "In this model the equality holds for any data, so there is nothing to test."
@@ -60,6 +64,8 @@ def information_test(result: Fit) -> ChiSquared:
 class Indicators(Pass):
     """Gives Σ w z zᵀ and Σ w z for z = (s, vech(s sᵀ + H)), along the columns of a matrix."""
 
+    traced_weights: bool
+
     def chunk_rows(self, alone: bool) -> int:
         p = self.likelihood.theta.size
         return int(np.clip((1 << 21) // (p * (p + self.cut.width)), 1, 1016))
@@ -69,8 +75,8 @@ class Indicators(Pass):
         return jnp.zeros((k, k), self.dtype), jnp.zeros(k, self.dtype)
 
     def step(self, arguments: tuple[Arguments, jax.Array], state: PyTree, chunk: Chunk) -> PyTree:
-        (theta, consts, filler), root = arguments
-        data, weights = counted(self, filler, chunk)
+        (theta, consts, _), root = arguments
+        data, weights = counted(self, arguments[0], chunk, self.traced_weights)
         modes, vector = self.modes, bool(self.likelihood.value.shape)
         first = jax.jacrev if modes.reverse and not (vector and modes.forward) else jax.jacfwd
         second = jax.jacrev if modes.reverse_again else jax.jacfwd

@@ -64,7 +64,8 @@ def find_cancelled(
     """Which parameters cancel out in a few `rows()`, or None if plainly none does."""
     likelihood, theta = problem.likelihood, problem.theta
     if not can_cancel(likelihood) or not (
-        is_traced(information) or looks_cancelled(np.asarray(theta), np.asarray(information))
+        is_traced((theta, information))
+        or looks_cancelled(np.asarray(theta), np.asarray(information))
     ):
         return None
     return cancelled(likelihood, order, theta, problem.consts, information, rows())

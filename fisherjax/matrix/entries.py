@@ -2,15 +2,21 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import is_traced, nan_unless
+from fisherjax.arrays import is_traced, namespace, nan_unless
 from fisherjax.errors import MatrixError, listing
 
 
-def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[jax.Array, float]:
+def is_uneven(matrix: Any) -> Any:
+    """Which entries differ from their mirror images by more than printing them would explain."""
+    scale = abs(matrix.diagonal(axis1=-2, axis2=-1)) ** 0.5
+    size = namespace(matrix).maximum(scale[..., None] * scale[..., None, :], abs(matrix))
+    return abs(matrix - matrix.mT) > 1e-5 * size
+
+
+def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[Any, float]:
     """The matrix in `dtype`, and the relative precision that its entries really have."""
     labels = tuple(getattr(matrix, "columns", names))
     if labels != names and set(labels) & set(names):
@@ -34,9 +40,7 @@ def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[jax
     if xp is np and matrix.ndim == 2 and not np.isfinite(matrix).all():
         at_fault = [names[i] for i in np.flatnonzero(~np.isfinite(matrix).all(axis=0))]
         raise MatrixError(f"The matrix is not finite for {listing(at_fault)}. Pass finite entries.")
-    scale = xp.sqrt(abs(xp.diagonal(matrix, axis1=-2, axis2=-1)))
-    size = xp.maximum(scale[..., None] * scale[..., None, :], abs(matrix))
-    uneven = abs(matrix - matrix.mT) > 1e-5 * size  # wide enough for a matrix that was printed
+    uneven = is_uneven(matrix)
     if xp is jnp:
         return nan_unless(
             ~uneven.any(axis=(-2, -1), keepdims=True), (matrix + matrix.mT) / 2
@@ -47,4 +51,4 @@ def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[jax
             f"The matrix is not symmetric: its entries for {names[i]} and {names[j]} differ. "
             "If it holds one triangle, fill in the other."
         )
-    return jax.device_put((matrix + matrix.mT) / 2), rounding
+    return (matrix + matrix.mT) / 2, rounding

@@ -1,17 +1,18 @@
 """The parameter values at which a Fisher matrix was evaluated."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, as_arrays, is_traced
+from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, namespace, on_host
 from fisherjax.errors import ParameterError, listing
-from fisherjax.names import positions
-from fisherjax.parameters import Layout, ravel
+from fisherjax.names import by_name, entries, positions
+from fisherjax.parameters import Layout, ravel, require_distinct
 
 _STATIC = {"static": True}
 
@@ -19,33 +20,99 @@ _STATIC = {"static": True}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Fiducial:
-    """Values in the order of `names`, and the pytree in which to show them."""
+    """Values in the order of `all_names`, and the pytree in which to show them.
+
+    Those of dropped parameters stay, for a function of the whole pytree.
+    """
 
     values: Array  # 0 where missing
     names: tuple[str, ...] = field(metadata=_STATIC)
     missing: frozenset[str] = field(default=frozenset(), metadata=_STATIC)
     layout: Layout | None = field(default=None, metadata=_STATIC)  # None for a flat mapping by name
-    order: tuple[str, ...] = field(
-        default=(), metadata=_STATIC
-    )  # the name of each entry of the layout
+    order: tuple[str, ...] = field(default=(), metadata=_STATIC)  # of the entries of the layout
+    dropped: tuple[str, ...] = field(default=(), metadata=_STATIC)
+    marginalised: frozenset[str] = field(
+        default=frozenset(), metadata=_STATIC
+    )  # the rest are fixed
+    labels: frozenset[tuple[str, str]] = field(default=frozenset(), metadata=_STATIC)
+
+    @property
+    def all_names(self) -> tuple[str, ...]:
+        return self.names + self.dropped
 
     def shaped(self, vector: Array) -> PyTree:
         """`vector`, which is in the order of `names`, in the shape of the parameters."""
-        if not is_traced(vector):
-            vector = np.asarray(vector)  # on the host, where a new shape compiles nothing
-        if self.layout is None:
-            entries = jax.device_put([vector[..., i] for i in range(len(self.names))])
+        if self.layout is None or self.dropped:
+            entries = (
+                jnp.unstack(vector, axis=-1)
+                if is_traced(vector)
+                else jax.device_put(list(np.moveaxis(np.asarray(vector), -1, 0)))
+            )
             return dict(zip(self.names, entries, strict=True))
-        if self.order != self.names:
-            vector = vector[..., np.array(positions(self.order, self.names))]
-        return self.layout.unravel(vector)
+        return self.layout.unravel(on_host(vector)[..., positions(self.order, self.names)])
 
     @property
     def params(self) -> PyTree:
-        if len(self.missing) == len(self.names):
+        if self.missing.issuperset(self.names):
             return None
-        params = self.shaped(self.values)
-        return params | dict.fromkeys(self.missing) if self.missing else params
+        params = self.shaped(on_host(self.values)[..., : len(self.names)])
+        unknown = self.missing.intersection(self.names)
+        return params | dict.fromkeys(unknown) if unknown else params
+
+    def of(self, names: Sequence[str]) -> Array:
+        return on_host(self.values)[..., positions(names, self.all_names)]
+
+    def labelled(self, labels: Mapping[str, str] | None) -> "Fiducial":
+        if not labels:
+            return self
+        if not isinstance(labels, Mapping) or not all(isinstance(v, str) for v in labels.values()):
+            raise ParameterError("labels must be a dict from names to LaTeX, such as {'h': 'H_0'}.")
+        positions(list(labels), self.all_names)
+        return replace(self, labels=frozenset((dict(self.labels) | dict(labels)).items()))
+
+    def keeping(self, index: np.ndarray, marginalising: bool) -> "Fiducial":
+        names = tuple(self.names[i] for i in index)
+        gone = tuple(self.names[i] for i in np.setdiff1d(np.arange(len(self.names)), index))
+        dropped, marginalised = self.dropped + gone, self.marginalised.union(gone * marginalising)
+        values = self.of(names + dropped)
+        return replace(self, values=values, names=names, dropped=dropped, marginalised=marginalised)
+
+    def renamed(self, mapping: Mapping[str, str]) -> "Fiducial":
+        if not isinstance(mapping, Mapping) or not all(
+            isinstance(v, str) for v in mapping.values()
+        ):
+            raise ParameterError("rename takes a dict from old names to new ones.")
+        new = {name: name for name in self.names}
+        for old, name in mapping.items():
+            for entry in (self.names[i] for i in entries(old, self.names)):
+                new[entry] = name + entry.removeprefix(old)
+        require_distinct(names := tuple(new.values()))
+        dropped = tuple(name for name in self.dropped if name not in names)
+        new |= {name: name for name in dropped}
+        return Fiducial(
+            self.of(list(new)),
+            names,
+            frozenset(new[name] for name in self.missing if name in new),
+            dropped=dropped,
+            marginalised=self.marginalised.intersection(dropped),
+            labels=frozenset((new[name], label) for name, label in self.labels if name in new),
+        )
+
+    def moved(self, values: PyTree, batch: tuple[int, ...]) -> "Fiducial":
+        """With other `values`: some by name, or all in the order of `names`."""
+        if isinstance(values, Mapping) and not batch:
+            vector, named = by_name("at", values, self.all_names, on_host(self.values))
+            known = set(compress(self.all_names, named))
+            if not is_traced(vector) and np.isinf(vector).any():
+                raise ParameterError("at needs finite values.")
+        else:
+            new = fiducial(values, self.names, self.values.dtype, batch)
+            known = set(self.names) - new.missing
+            given, old = _spread(new.values, self.names, self.all_names), on_host(self.values)
+            vector = namespace((given, old)).where(
+                np.array([n in known for n in self.all_names]), given, old
+            )
+        return replace(self, values=vector, missing=self.missing - known)
 
 
 def fiducial(
@@ -101,22 +168,45 @@ def _spread(values: Any, own: Sequence[str], names: Sequence[str]) -> Any:
 
 def merge(a: Fiducial, b: Fiducial) -> tuple[Fiducial, Array]:
     """The union of both, and whether they agree. A direct call raises if they do not."""
-    names = tuple(dict.fromkeys(a.names + b.names))
-    xp = jnp if is_traced((a, b)) else np
-    left, right = (_spread(f.values, f.names, names) for f in (a, b))
-    known_a, known_b = (np.isin(names, list(set(f.names) - f.missing)) for f in (a, b))
+    names = dict.fromkeys(a.names + b.names)
+    every, xp, p = (
+        tuple(names | dict.fromkeys(a.dropped + b.dropped)),
+        namespace((a, b)),
+        len(names),
+    )
+    left, right = (_spread(on_host(f.values), f.all_names, every) for f in (a, b))
+
+    def knows(f: Fiducial) -> np.ndarray:
+        """What one term has dropped may be another quantity than the other term's of that name."""
+        known = (set(f.names) | (set(f.dropped) - names.keys())) - f.missing
+        return np.array([name in known for name in every])
+
+    known_a, known_b = knows(a), knows(b)
     rounding = 16 * max(np.finfo(f.values.dtype).eps for f in (a, b))
     differs = known_a & known_b & (abs(left - right) > rounding * (abs(left) + abs(right)))
-    if xp is np and differs.any():
+    if xp is np and differs[..., :p].any():
         left, right = np.broadcast_arrays(left, right)
         pairs = [
-            f"{names[i[-1]]} ({left[tuple(i)]} and {right[tuple(i)]})" for i in np.argwhere(differs)
+            f"{every[i[-1]]} ({left[tuple(i)]} and {right[tuple(i)]})"
+            for i in np.argwhere(differs[..., :p])
         ]
         raise ParameterError(
             f"These matrices were evaluated at different values of {listing(pairs)}, so their sum "
-            "is the information at no point. Evaluate both at the same parameters."
+            "is the information at no point. Evaluate both at the same parameters, or if the "
+            "difference does not matter, move one with .at(values)."
         )
-    missing = frozenset(np.array(names)[~(known_a | known_b)].tolist())
-    whole = next((f for f in (a, b) if f.layout and len(f.names) == len(names)), None)
-    shape = (whole.layout, whole.order) if whole else ()
-    return Fiducial(xp.where(known_a, left, right), names, missing, *shape), ~differs.any(axis=-1)
+    missing = frozenset(compress(every, ~(known_a | known_b)))
+    whole = next(
+        (f for f in (a, b) if f.layout and len(f.all_names) == len(every) and not missing), None
+    )
+    merged = Fiducial(
+        xp.where(differs & (np.arange(len(every)) >= p), np.nan, xp.where(known_a, left, right)),
+        every[:p],
+        missing,
+        whole.layout if whole else None,
+        whole.order if whole else (),
+        every[p:],
+        (a.marginalised | b.marginalised) - names.keys(),
+        frozenset((dict(b.labels) | dict(a.labels)).items()),
+    )
+    return merged, ~differs[..., :p].any(axis=-1)

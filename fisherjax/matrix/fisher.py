@@ -1,23 +1,33 @@
 """A Fisher matrix with named parameters."""
 
-from collections.abc import Iterable, Sequence, Set
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import compress
 from numbers import Real
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, is_traced, nan_unless
+from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
 from fisherjax.errors import MatrixError, ParameterError, listing
+from fisherjax.matrix import planning
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
+from fisherjax.matrix.delta import jacobian_at
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
 from fisherjax.matrix.inverse import Inverse, invert
-from fisherjax.matrix.table import simulation_note, singular_note, table
+from fisherjax.matrix.reduction import Reduced, marginalised, transformed
+from fisherjax.matrix.table import data_frame, simulation_note, singular_note, table
+from fisherjax.names import by_name, selected
 from fisherjax.parameters import Layout, Subset, require_distinct
 from fisherjax.precision import working_dtype
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Children = tuple[jax.Array, Fiducial, jax.Array | None]
 
@@ -33,6 +43,7 @@ class Fisher:
         names: One for each row. They alone fix the order.
         params: The values at which it was evaluated: in the order of `names`, or by name in a dict
             that may leave some out.
+        labels: By name, LaTeX for plots and for `.paramnames`.
         dtype: `jnp.float32` opts in to single precision.
     """
 
@@ -49,6 +60,7 @@ class Fisher:
         names: Sequence[str],
         params: PyTree = None,
         *,
+        labels: Mapping[str, str] | None = None,
         dtype: DTypeLike | None = None,
     ) -> "Fisher":
         working = working_dtype(dtype)
@@ -58,7 +70,25 @@ class Fisher:
         names = tuple(map(str, names))
         require_distinct(names)
         matrix, rounding = symmetric(matrix, names, working)
-        return _new(matrix, fiducial(params, names, working, matrix.shape[:-2]), rounding)
+        at = fiducial(params, names, working, matrix.shape[:-2])
+        return assembled(matrix, at.labelled(labels), rounding)
+
+    @classmethod
+    def from_covariance(
+        cls, covariance: Any, names: Sequence[str], params: PyTree = None, **options: Any
+    ) -> "Fisher":
+        """The information of a correlated prior, or of a chain. The arguments are the class's."""
+        given = cls(covariance, names, params, **options)
+        inverse = invert(given._matrix, given._rounding)
+        ok = ~(inverse.indefinite | inverse.undetermined.any(axis=-1))
+        if not is_traced(ok) and not ok.all():
+            raise MatrixError(
+                "The covariance is not positive definite. Drop parameters that have no variance or "
+                "are combinations of others, and check that it was printed with enough digits."
+            )
+        return assembled(
+            nan_unless(ok[..., None, None], inverse.generalised), given._at, given._rounding
+        )
 
     def tree_flatten(self) -> tuple[Children, float]:
         return (self._matrix, self._at, self._mc_error), self._rounding
@@ -87,8 +117,14 @@ class Fisher:
 
     @property
     def params(self) -> PyTree:
-        """Where the matrix was evaluated. After a sum over different names, a flat dict by name."""
+        """Where the matrix was evaluated. Once names are dropped or merged, a flat dict by name."""
         return self._at.params
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """LaTeX for those of `names` that have any."""
+        labels = dict(self._at.labels)
+        return {name: labels[name] for name in self._at.names if name in labels}
 
     @property
     def mc_error(self) -> jax.Array | None:
@@ -132,6 +168,145 @@ class Fisher:
         require_covariance(self._at.names, inverse)
         return directions(self._at.names, inverse)
 
+    def with_prior(self, stderr: Mapping[str, Any]) -> "Fisher":
+        """With independent Gaussian priors, as standard deviations by name. `inf` adds none."""
+        p, dtype = len(self._at.names), self._matrix.dtype
+        sigma, _ = by_name("with_prior", stderr, self._at.names, np.full(p, np.inf, dtype))
+        if not is_traced(sigma) and not (sigma > 0).all():
+            raise ParameterError(
+                "A prior needs a deviation above 0. To hold a parameter, use .fix."
+            )
+        prior = nan_unless((sigma > 0).all(), np.eye(p, dtype=dtype) * sigma**-2)
+        return assembled(on_host(self._matrix) + prior, self._at, self._rounding, self._mc_error)
+
+    def marginal(self, names: str | Sequence[str]) -> "Fisher":
+        """The information on these parameters, in this order, when the others are unknown."""
+        if not len(index := selected(names, self._at.names)):
+            raise ParameterError("marginal needs one or more names: those to keep.")
+        found = marginalised(on_host(self._matrix), index, self._rounding)
+        return self._reduced(found, self._at.keeping(index, marginalising=True))
+
+    def fix(self, names: str | Sequence[str]) -> "Fisher":
+        """The information on the other parameters, when these are known."""
+        index = np.setdiff1d(np.arange(len(self._at.names)), selected(names, self._at.names))
+        if not len(index):
+            raise ParameterError("fix would leave no parameter. Name only those to hold.")
+        matrix, error = jax.tree.map(
+            lambda M: on_host(M)[..., index[:, None], index], (self._matrix, self._mc_error)
+        )
+        return assembled(
+            matrix, self._at.keeping(index, marginalising=False), self._rounding, error
+        )
+
+    def transform(self, fn: Callable[[PyTree], PyTree]) -> "Fisher":
+        """The information on `fn(params)`, a pytree of independent quantities.
+
+        `fn` sees the original pytree, with the fixed values filled in. If it returns fewer numbers
+        than there are parameters, the rest are marginalised.
+        """
+        values, J, layout = jacobian_at(fn, self._at)
+        found = None
+        if J.shape[-2] <= J.shape[-1]:
+            found = transformed(on_host(self._matrix), J, self._rounding)
+        if not found or (
+            not is_traced(found) and not found.independent.ndim and not found.independent
+        ):
+            raise MatrixError(
+                f"The quantities {listing(layout.names)} are not independent functions of the "
+                f"{J.shape[-1]} parameters, so they have no Fisher matrix. Transform to fewer at a "
+                "time, and leave out any that is constant."
+            )
+        return self._reduced(
+            found, Fiducial(values, layout.names, layout=layout, order=layout.names)
+        )
+
+    def _reduced(self, found: Reduced, at: Fiducial) -> "Fisher":
+        if not is_traced(found) and not np.isfinite(found.matrix).all():
+            require_covariance(self._at.names, invert(self._matrix, self._rounding))
+        W, error = abs(frozen(found.steps)), self._mc_error
+        return assembled(
+            found.matrix, at, self._rounding, None if error is None else W.mT @ error @ W
+        )
+
+    def rename(self, mapping: Mapping[str, str]) -> "Fisher":
+        """The same matrix, with new names for old ones."""
+        return assembled(self._matrix, self._at.renamed(mapping), self._rounding, self._mc_error)
+
+    def with_labels(self, labels: Mapping[str, str]) -> "Fisher":
+        """The same matrix, with LaTeX by name, for plots and for `.paramnames`."""
+        return assembled(self._matrix, self._at.labelled(labels), self._rounding, self._mc_error)
+
+    def at(self, values: PyTree) -> "Fisher":
+        """The same matrix, at other values: some by name, or all in the order of `names`."""
+        at = self._at.moved(values, self._matrix.shape[:-2])
+        return assembled(self._matrix, at, self._rounding, self._mc_error)
+
+    def figure_of_merit(self, names: str | Sequence[str] | None = None) -> jax.Array:
+        """1 / sqrt(det) of the marginal covariance of `names`, or of all. It is 0 if singular."""
+        F = self if names is None else self.marginal(names)
+        return jax.device_put(planning.figure_of_merit(on_host(F._matrix), F._inverse()))
+
+    def power(self, null: Mapping[str, Any] | Callable[..., Any], alpha: float = 0.05) -> jax.Array:
+        """The chance that a two-sided Wald test rejects the null, if `params` is the truth.
+
+        Args:
+            null: Values by name, or a function of the parameters that is zero under the null.
+            alpha: The level of the test.
+        """
+        return jax.device_put(planning.power(*self._noncentrality(null), alpha))
+
+    def sample_size(
+        self,
+        stderr: Mapping[str, Any] | None = None,
+        *,
+        null: Mapping[str, Any] | Callable[..., Any] | None = None,
+        power: float = 0.8,
+        alpha: float = 0.05,
+    ) -> jax.Array:
+        """How many times this experiment it takes, unrounded, to reach one of two kinds of goal.
+
+        Args:
+            stderr: By name, errors that must all be reached.
+            null: Or a null to reject, as in `Fisher.power`.
+            power: The chance of rejecting it.
+            alpha: The level of the test.
+        """
+        if (stderr is None) == (null is None) or (stderr is not None and not len(stderr)):
+            raise ParameterError("Pass one goal: stderr={name: error}, or null={name: value}.")
+        if null is not None:
+            return jax.device_put(planning.for_power(*self._noncentrality(null), power, alpha))
+        names = self._at.names
+        goals, named = by_name("stderr", stderr, names, np.ones(len(names), self._matrix.dtype))
+        errors = self.marginal(list(compress(names, named)))._inverse().stderr()
+        return jax.device_put(planning.for_errors(errors, goals[named]))
+
+    def _noncentrality(self, null: Mapping[str, Any] | Callable[..., Any]) -> tuple[Array, int]:
+        """And the degrees of freedom."""
+        if callable(null):
+            F, values = self.transform(null), 0
+        else:
+            names = self._at.names
+            vector, named = by_name("null", null, names, np.zeros(len(names), self._matrix.dtype))
+            F, values = self.marginal(list(compress(names, named))), vector[named]  # type: ignore[assignment]
+        inverse = invert(F._matrix, F._rounding)
+        require_covariance(F._at.names, inverse)
+        return planning.noncentrality(on_host(F._matrix), inverse, F._at, values), len(F._at.names)
+
+    def to_pandas(self) -> "pd.DataFrame":
+        """The matrix, with `names` on both axes."""
+        if is_traced(self) or self._matrix.ndim > 2:
+            raise MatrixError("A data frame holds one matrix, outside jit, vmap and grad.")
+        return data_frame(np.array(self._matrix), self.names, self.names)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `fj.load` reads, in the format of its suffix. Only `.json` holds all.
+
+        An existing file is replaced in one step, or not at all.
+        """
+        from fisherjax.files.formats import save  # the formats are built on this class
+
+        save(self, path)
+
     def _inverse(self) -> Inverse:
         inverse = invert(self._matrix, self._rounding)
         require_covariance(self._at.names, inverse)
@@ -156,7 +331,7 @@ class Fisher:
         if self._mc_error is not None or other._mc_error is not None:
             a, b = (0 * f._matrix if f._mc_error is None else f._mc_error for f in (self, other))
             error = _aligned_sum(a, own, b, others, agree)
-        return _new(total, at, max(self._rounding, other._rounding), error)
+        return assembled(total, at, max(self._rounding, other._rounding), error)
 
     __radd__ = __add__
 
@@ -170,7 +345,7 @@ class Fisher:
             raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
         _require_one_batch(self._matrix.shape[:-2], factor.shape)
         error = None if self._mc_error is None else _multiple(self._mc_error, factor)
-        return _new(_multiple(self._matrix, factor), self._at, self._rounding, error)
+        return assembled(_multiple(self._matrix, factor), self._at, self._rounding, error)
 
     __rmul__ = __mul__
 
@@ -183,9 +358,9 @@ class Fisher:
             return f"{title}, in a batch of shape {self._matrix.shape[:-2]}: {listing(names)}"
         inverse = invert(self._matrix, self._rounding)
         columns = {}
-        if len(self._at.missing) < len(names):
+        if not self._at.missing.issuperset(names):
             missing = [name in self._at.missing for name in names]
-            columns["value"] = np.where(missing, np.nan, self._at.values)
+            columns["value"] = np.where(missing, np.nan, self._at.of(names))
         try:
             require_covariance(names, inverse)
         except MatrixError as error:
@@ -200,20 +375,22 @@ def evaluated_at(
     matrix: Array, theta: Array, layout: Layout | Subset, mc_error: jax.Array | None = None
 ) -> Fisher:
     """The `Fisher` of a matrix that is known to be symmetric."""
-    at = Fiducial(theta, layout.names)
-    whole = layout.whole if isinstance(layout, Subset) else layout
-    if len(whole.names) == len(at.names):
-        at = Fiducial(theta, at.names, layout=whole.untraced(), order=at.names)
-    return _new(jax.device_put(matrix), at, float(np.finfo(matrix.dtype).eps), mc_error)
+    whole, values = layout, theta
+    if isinstance(layout, Subset):
+        whole, values = layout.whole, layout.filled(theta)
+    assert isinstance(whole, Layout)
+    at = Fiducial(values, whole.names, layout=whole.untraced(), order=whole.names)
+    if isinstance(layout, Subset):
+        at = at.keeping(np.flatnonzero(layout.free), marginalising=False)
+    return assembled(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error)
 
 
-def _new(
-    matrix: jax.Array, at: Fiducial, rounding: float, mc_error: jax.Array | None = None
-) -> Fisher:
+def assembled(matrix: Any, at: Fiducial, rounding: float, mc_error: Any = None) -> Fisher:
     """All leaves get the same batch axes, so that `vmap` and indexing see one batch."""
-    xp = jnp if is_traced(at) else np
-    values = jax.device_put(xp.broadcast_to(at.values, matrix.shape[:-1]))
-    return Fisher.tree_unflatten(rounding, (matrix, jax.tree.map(lambda _: values, at), mc_error))
+    shape = (*matrix.shape[:-2], len(at.all_names))
+    values = namespace(at.values).broadcast_to(at.values, shape)
+    matrix, values, mc_error = jax.device_put((matrix, values, mc_error))
+    return Fisher.tree_unflatten(rounding, (matrix, replace(at, values=values), mc_error))
 
 
 def _require_one_batch(*shapes: tuple[int, ...]) -> None:
@@ -225,15 +402,16 @@ def _require_one_batch(*shapes: tuple[int, ...]) -> None:
         ) from None
 
 
-@jax.jit
-def _aligned_sum(a: Array, from_a: Array, b: Array, from_b: Array, agree: Array) -> jax.Array:
-    def spread(matrix: Array, index: Array) -> jax.Array:
-        return jnp.asarray(matrix).at[..., index[:, None], index].get(mode="fill", fill_value=0)
+def _aligned_sum(a: Array, from_a: Array, b: Array, from_b: Array, agree: Array) -> Array:
+    def spread(matrix: Array, index: Array) -> Array:
+        if np.array_equal(index, np.arange(matrix.shape[-1])):
+            return on_host(matrix)
+        padded = namespace(matrix).pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, 1)] * 2)
+        return padded.take(index, axis=-2).take(index, axis=-1)
 
     return nan_unless(agree[..., None, None], spread(a, from_a) + spread(b, from_b))
 
 
-@jax.jit
-def _multiple(matrix: jax.Array, n: Any) -> jax.Array:
-    n = jnp.asarray(n, matrix.dtype)[..., None, None]
-    return nan_unless(n >= 0, n * matrix)
+def _multiple(matrix: Array, n: Any) -> Array:
+    n = namespace(n).asarray(n, matrix.dtype)[..., None, None]
+    return nan_unless(n >= 0, n * on_host(matrix))

@@ -11,7 +11,7 @@ from fisherjax.engine.linalg import eigh, inv
 
 # An eigenvalue below this many roundings of the largest is zero. Summing a million rows leaves
 # about a hundred.
-_ROUNDINGS = 1000
+ROUNDINGS = 1000
 
 
 class Inverse(NamedTuple):
@@ -75,20 +75,43 @@ def invert(matrix: Array, rounding: float | None = None) -> Inverse:
     if is_traced(matrix):
         return _traced(matrix, rounding)
     with np.errstate(all="ignore"):
-        return _invert(np.asarray(matrix), rounding)
+        return _if_plainly_positive(np.asarray(matrix), rounding) or _invert(
+            np.asarray(matrix), rounding
+        )
+
+
+def unit_scale(matrix: Any) -> Any:
+    """What scales the diagonal to 1, where it is not 0."""
+    xp = namespace(matrix)
+    sizes = xp.abs(diagonal(matrix))
+    return 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
+
+
+def _if_plainly_positive(matrix: np.ndarray, rounding: float) -> Inverse | None:
+    """Without eigenvalues, which cost three times as much."""
+    scaled = scaled_by(scale := unit_scale(matrix), matrix)
+    try:
+        np.linalg.cholesky(scaled)
+        pseudo = np.linalg.inv(scaled)
+    except np.linalg.LinAlgError:
+        return None
+    condition = np.linalg.norm(scaled, axis=(-2, -1)) * np.linalg.norm(pseudo, axis=(-2, -1))
+    if not (fine := condition * ROUNDINGS * rounding < 1).all():
+        return None
+    none, zeros = np.zeros(scale.shape, bool), np.zeros_like(scaled)
+    return Inverse(scale, (pseudo + pseudo.mT) / 2, none, zeros, 0 * scale, fine, ~fine)
 
 
 def _invert(matrix: Any, rounding: float) -> Inverse:
     xp, sizes = namespace(matrix), namespace(matrix).abs(diagonal(matrix))
     finite = xp.isfinite(matrix).all(axis=(-2, -1))
-    scale = 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
-    scaled = scaled_by(scale, matrix)
+    scaled = scaled_by(scale := unit_scale(matrix), matrix)
 
     # Eigenvectors have no derivative at a repeated eigenvalue, so they only decide the rank.
     fixed = frozen(xp.where(finite[..., None, None], scaled, 0))
     # Beside a zero on the diagonal, any entry at all makes the matrix indefinite, in any units.
     values, vectors = eigh(xp.where(_in_either(sizes == 0), xp.sign(fixed), fixed))
-    tolerance = _ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=0)
+    tolerance = ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=0)
     indefinite = (values < -tolerance).any(axis=-1)
     ok = (finite & ~indefinite)[..., None]
     projector = (vectors * (abs(values) <= tolerance)[..., None, :]) @ vectors.mT

@@ -52,6 +52,14 @@ def table(names: Sequence[str], columns: Mapping[str, Any], whole: bool = False)
     )
 
 
+def data_frame(data: Any, index: Sequence[str], columns: list[str] | None = None) -> Any:
+    try:
+        import pandas as pd
+    except ImportError as error:
+        raise ImportError("to_pandas needs pandas: pip install pandas") from error
+    return pd.DataFrame(data, pd.Index(index, name="parameter"), columns)
+
+
 def simulation_note(matrix: np.ndarray, mc_error: np.ndarray) -> str:
     diagonal = np.diagonal(matrix)
     share = np.max(np.diagonal(mc_error) / np.where(diagonal > 0, diagonal, 1))

@@ -71,7 +71,9 @@ class Diagnosis(Pass):
         )
         weights = jnp.where(chunk.mask & ~state.stopped, 1 if weights is None else weights, 0)
         each = jnp.repeat(weights, math.prod(integrand.entries)).astype(self.dtype)
-        causes = jnp.where(each > 0, jnp.maximum(faults, score_faults(scores)), Cause.NONE)
+        causes = jnp.where(
+            each > 0, jnp.maximum(faults, score_faults(scores, integrand.centred)), Cause.NONE
+        )
 
         def total(v: jax.Array) -> jax.Array:
             return jnp.where(each > 0, each * v, 0).sum(axis=1)

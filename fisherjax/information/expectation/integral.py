@@ -142,15 +142,16 @@ class Integral(Expectation):
         integrand, (shared, data, _, weights) = self.integrand, local
         awakens = awakening(integrand, values, shared.theta, shared.consts, data, len(weights))
         faults = density_faults(moments, integrand.normalized, awakens)
+        judged = partial(score_faults, centred=integrand.centred)
         if not self.cut.etas and not self.cut.chained:
-            return jnp.maximum(faults, score_faults(project(moments, J)))
-        plain = score_faults(project(moments))
+            return jnp.maximum(faults, judged(project(moments, J)))
+        plain = judged(project(moments))
         if integrand.head.size < 2 and not may_be_certain(integrand):
             return jnp.maximum(faults, plain)
 
         def along_theta() -> jax.Array:
             linear = in_theta(self.seam, shared.theta, shared.consts, data, len(weights))
-            return score_faults(
+            return judged(
                 project(moments, integrand.jacobian(linear, len(weights), shared.theta.size))
             )
 

@@ -38,6 +38,7 @@ class Integrand:
     structure: Any  # of the support, whose leaves are the last of the seam's values
     entries: tuple[int, ...]
     normalized: bool
+    centred: bool = True  # whether a score must have mean zero
 
     @property
     def support(self) -> Support:

@@ -81,6 +81,6 @@ def project(moments: Moments, jacobian: jax.Array | None = None) -> Projected:
     )
 
 
-def score_faults(projected: Projected) -> jax.Array:
-    found = [projected.moving.any(axis=0), projected.biased.any(axis=0)]
+def score_faults(projected: Projected, centred: bool) -> jax.Array:
+    found = [projected.moving.any(axis=0), projected.biased.any(axis=0) & centred]
     return jnp.select(found, [Cause.MOVING, Cause.BIASED], Cause.NONE)

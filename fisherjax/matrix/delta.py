@@ -1,16 +1,20 @@
 """The delta method: a function of the parameters, linearised at the estimate."""
 
+from collections import OrderedDict
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace
+from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
+from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.inverse import Inverse
 from fisherjax.models.calling import attempt
+from fisherjax.names import positions
 from fisherjax.parameters import Layout, Subset, ravel
 
 
@@ -21,7 +25,7 @@ class Linearised(NamedTuple):
 
 
 def linearise(
-    fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array
+    fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array, root: str = "value"
 ) -> Linearised:
     """`values` holds all parameters, after any batch axes."""
     layouts: list[Layout] = []
@@ -31,7 +35,7 @@ def linearise(
             params = Subset(layout, free, values).unravel(theta)
             result: PyTree = attempt("function", "fn(params)", fn, params)
             try:
-                vector, own = ravel(result, values.dtype, "value")
+                vector, own = ravel(result, values.dtype, root)
             except ParameterError as error:
                 raise ModelError(
                     f"The function must return real numbers, not {result!r}."
@@ -43,7 +47,7 @@ def linearise(
 
     for _ in range(values.ndim - 1):
         at = jax.vmap(at)
-    jacobian, result = jax.jit(at)(values)
+    jacobian, result = at(jnp.asarray(values))
     if is_traced(result):
         return Linearised(result, jacobian, layouts[-1])
     found = Linearised(np.asarray(result), np.asarray(jacobian), layouts[-1])
@@ -51,9 +55,37 @@ def linearise(
     if values.ndim == 1 and broken.any():
         raise DerivativeError(
             f"{listing([found.layout.names[i] for i in np.flatnonzero(broken)])} or its derivative "
-            "is not finite at the estimate. The delta method needs a smooth function."
+            "is not finite at these parameters. The function must be smooth there, and read only "
+            "parameters that have a value."
         )
     return found
+
+
+def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> Linearised:
+    """In the order of `at.names`. The function must not depend on what was marginalised."""
+    order, layout = at.order, at.layout
+    if layout is None:
+        order, layout = (
+            at.all_names,
+            ravel(OrderedDict.fromkeys(at.all_names, 0.0), at.values.dtype)[1],
+        )
+    if at.missing.issuperset(at.names):
+        raise ParameterError(
+            "This matrix has no values to transform. Give it some with .at(values)."
+        )
+    moving = set(at.names) | at.marginalised
+    free = np.array([name in moving for name in order])
+    values = nan_unless(np.array([name not in at.missing for name in order]), at.of(order))
+    values, J, own = linearise(fn, layout, free, values, "theta")
+    columns, gone = list(compress(order, free)), sorted(at.marginalised)
+    used = (J[..., positions(gone, columns)] != 0).any(axis=-2)
+    if not is_traced(used) and used.any():
+        names = listing(list(compress(gone, used.reshape(-1, len(gone)).any(axis=0))))
+        raise ParameterError(
+            f"The function depends on {names}, which was marginalised. Transform first."
+        )
+    J = nan_unless(~used.any(axis=-1)[..., None, None], J[..., positions(at.names, columns)])
+    return Linearised(values, J, own)
 
 
 def undetermined(jacobian: Array, inverse: Inverse) -> Array:

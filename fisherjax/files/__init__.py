@@ -1,0 +1,1 @@
+"""Fisher matrices on disk."""

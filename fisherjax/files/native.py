@@ -1,0 +1,132 @@
+"""Our own JSON, which holds all of a `Fisher`, bit for bit."""
+
+import json
+from collections import OrderedDict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fisherjax.arrays import PyTree
+from fisherjax.errors import FisherError, PrecisionError
+from fisherjax.files.text import read_text, refusal
+from fisherjax.matrix.entries import symmetric
+from fisherjax.matrix.fiducial import Fiducial
+from fisherjax.matrix.fisher import Fisher, assembled
+from fisherjax.parameters import ravel, require_distinct
+from fisherjax.precision import working_dtype
+
+_FORMAT, _VERSION = "fisherjax.Fisher", 1
+_SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
+_MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
+
+
+def texts(F: Fisher, path: Path) -> dict[Path, str]:
+    at = F._at
+    try:
+        tree = at.layout and _described(at.layout.unravel(np.zeros(len(at.order))))
+    except TypeError:  # a class of the user's, which only a pickle could restore
+        tree = None
+    fields = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "names": at.names,
+        "fixed": [name for name in at.dropped if name not in at.marginalised],
+        "marginalised": [name for name in at.dropped if name in at.marginalised],
+        "values": {
+            name: None if name in at.missing else _listed(values)
+            for name, values in zip(
+                at.all_names, np.moveaxis(np.asarray(at.values), -1, 0), strict=True
+            )
+        },
+        "labels": F.labels,
+        "tree": tree,
+        "tree_order": at.order if tree else [],
+        "dtype": F.matrix.dtype.name,
+        "rounding": F._rounding,
+        "matrix": _listed(F.matrix),
+        "mc_error": None if F.mc_error is None else _listed(F.mc_error),
+    }
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
+    return {path: "{\n" + ",\n".join(lines) + "\n}\n"}
+
+
+def _listed(array: Any) -> Any:
+    """JSON has no NaN, with which a batch marks its failures."""
+    numbers = np.asarray(array, float).astype(object)
+    numbers[~np.isfinite(array)] = None
+    return numbers.tolist()
+
+
+def _described(node: PyTree) -> dict[str, Any]:
+    kind = type(node).__name__
+    if type(node) in _SEQUENCES.values():
+        return {kind: list(map(_described, node))}
+    if type(node) in _MAPPINGS.values() and all(isinstance(key, str | int) for key in node):
+        return {kind: [[key, _described(value)] for key, value in node.items()]}
+    if node is None or isinstance(node, str | bool):
+        return {"static": node}
+    if getattr(node, "dtype", None) in (np.dtype("float32"), np.dtype("float64")):
+        return {"array": node.shape}
+    raise TypeError(kind)
+
+
+def _built(description: dict[str, Any]) -> PyTree:
+    ((kind, content),) = description.items()
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](map(_built, content))
+    if kind in _MAPPINGS:
+        return _MAPPINGS[kind]((key, _built(value)) for key, value in content)
+    return content if kind == "static" else np.broadcast_to(0.0, description["array"])
+
+
+def read(path: Path) -> Fisher:
+    try:
+        fields = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise refusal(
+            path, error.lineno, f"The JSON is truncated or damaged: {error.msg}."
+        ) from None
+    except RecursionError:
+        fields = None
+    if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
+        raise refusal(
+            path, None, "This JSON is not from Fisher.save. Pass its numbers to fj.Fisher."
+        )
+    if fields.get("version") != _VERSION:
+        message = (
+            f"The file has format version {fields.get('version')}. Upgrade fisherjax to read it."
+        )
+        raise refusal(path, None, message)
+    try:
+        return _restored(fields)
+    except PrecisionError:
+        raise
+    except (FisherError, KeyError, TypeError, ValueError, AttributeError, MemoryError) as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else error
+        raise refusal(path, None, f"The file is damaged. {cause}") from error
+
+
+def _restored(fields: dict[str, Any]) -> Fisher:
+    dtype, names = working_dtype(np.dtype(fields["dtype"])), tuple(fields["names"])
+    matrix = np.array(fields["matrix"], dtype)
+    symmetric(matrix, names, dtype)
+    values, gone = fields["values"], (*fields["fixed"], *fields["marginalised"])
+    require_distinct([*names, *gone])
+    at = Fiducial(np.zeros(0), names, dropped=tuple(sorted(gone, key=list(values).index)))
+    columns = [np.broadcast_to(np.array(values[n], dtype), matrix.shape[:-2]) for n in at.all_names]
+    missing = frozenset(name for name in at.all_names if values[name] is None)
+    at = replace(
+        at,
+        values=np.where([n in missing for n in at.all_names], 0, np.stack(columns, axis=-1)),
+        missing=missing,
+        marginalised=frozenset(fields["marginalised"]),
+    ).labelled(fields["labels"])
+    if fields["tree"]:
+        order, layout = tuple(fields["tree_order"]), ravel(_built(fields["tree"]), dtype)[1]
+        if sorted(order) != sorted(at.all_names) or sum(layout.sizes) != len(order):
+            raise ValueError("Its tree does not match its names.")
+        at = replace(at, layout=layout, order=order)
+    error = fields["mc_error"] and np.array(fields["mc_error"], dtype).reshape(matrix.shape)
+    return assembled(matrix, at, float(fields["rounding"]), error)

@@ -1,0 +1,150 @@
+"""A likelihood beside the quadratic that its Fisher matrix stands for, and its scores."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from fisherjax.arrays import PyTree
+from fisherjax.errors import InferenceError, ParameterError
+from fisherjax.inference.estimates import quantile
+from fisherjax.inference.profile import deviances
+from fisherjax.inference.result import Fit
+from fisherjax.information import observed
+from fisherjax.models.model import ModelLike
+from fisherjax.names import selected
+from fisherjax.parameters import ravel
+from fisherjax.plot.style import COLOURS, LEVELS, deviance, ellipse, legend, plain
+
+_MOST = 36  # histograms
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return ax or plt.subplots(figsize=(4.2, 3.4), layout="constrained")[1]
+
+
+def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[np.ndarray, ...]:
+    """The places of `count` parameters, their estimates and their covariance."""
+    if not isinstance(result, Fit):
+        raise ParameterError(f"This plot takes a result of fj.fit, not a {type(result).__name__}.")
+    result._solved("This plot")
+    if len(index := selected(names, result.names)) != count:
+        raise ParameterError(f"This plot shows {count} of the parameters, but got {len(index)}.")
+    covariance = np.asarray(result.covariance())[np.ix_(index, index)]
+    if not np.isfinite(covariance).all():
+        raise InferenceError(
+            "This plot needs finite errors: choose estimates that are determined, and on no bound."
+        )
+    return index, np.asarray(result._theta)[index], covariance
+
+
+def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) -> Axes:
+    """The 68% and 95% likelihood regions of two parameters, with the ellipses of their covariance.
+
+    Any other parameters are fitted again at each point.
+    """
+    index, centre, covariance = _chosen(result, names, 2)
+    cuts, solution = [deviance(level) for level in LEVELS], result._solved("This plot")
+
+    def evaluate(lo: Any, hi: Any, count: int) -> tuple[np.ndarray, ...]:
+        """On a grid in standard errors, along the axes of the ellipse."""
+        steps = np.stack(np.meshgrid(*np.linspace(lo, hi, count).T), axis=-1)
+        grid = centre + steps @ np.linalg.cholesky(covariance).T
+        return steps, grid, deviances(solution, index, grid, 3 * cuts[-1])
+
+    for reach in (4, 8, 16):
+        steps, _, found = evaluate([-reach] * 2, [reach] * 2, 21)
+        if abs(covered := steps[found < cuts[-1]]).max() < reach:
+            break
+    _, grid, found = evaluate(covered.min(axis=0) - reach / 6, covered.max(axis=0) + reach / 6, 71)
+    ax, (x, y), colour = _axes(ax), np.moveaxis(grid, -1, 0), COLOURS[0]
+    # The root of the deviance is close to a cone, which interpolates well.
+    root, edges = np.sqrt(np.maximum(found, 0)), np.sqrt([0, *cuts])
+    fills = [to_rgba(colour, 0.55), to_rgba(colour, 0.22)]
+    ax.contourf(x, y, root, edges, colors=fills)
+    for level in LEVELS:
+        ax.add_artist(
+            ellipse(centre, covariance, level, fill=False, color=COLOURS[1], linestyle="--")
+        )
+    ax.plot(*centre, "k+")
+    inside = np.vstack(
+        [grid[found < cuts[-1]], centre + np.outer([-1, 1], edges[-1] * np.diag(covariance) ** 0.5)]
+    )
+    lo, hi = inside.min(axis=0), inside.max(axis=0)
+    lo, hi = lo - 0.12 * (hi - lo), hi + [0.12, 0.3] * (hi - lo)
+    first, second = (plain(result.names[i]) for i in index)
+    ax.set(xlim=(lo[0], hi[0]), ylim=(lo[1], hi[1]), xlabel=first, ylabel=second)
+    handles = Patch(facecolor=fills[0]), Line2D([], [], color=COLOURS[1], linestyle="--")
+    legend(
+        ax, handles, ["likelihood, 68% and 95%", "Fisher"], loc="upper center", ncols=2, fontsize=9
+    )
+    return ax
+
+
+def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
+    """The profile deviance of one parameter, beside the parabola of its standard error.
+
+    Where each crosses the horizontal line are the ends of the profile and of the Wald interval.
+    """
+    index, (centre,), ((variance,),) = _chosen(result, name, 1)
+    solution, cut, error = result._solved("This plot"), quantile(level) ** 2, math.sqrt(variance)
+    steps = np.sqrt(cut) * np.sinh(np.linspace(-2.5, 2.5, 121))
+    x = centre + error * steps
+    found = deviances(solution, index, x[:, None], 3 * cut)
+    shown = x[(found < 1.7 * cut) | (steps**2 < 1.7 * cut)]
+    ax = _axes(ax)
+    lines = [
+        *ax.plot(x, found, color=COLOURS[0]),
+        *ax.plot(x, steps**2, "--", color=COLOURS[1]),
+        ax.axhline(cut, color="0.4", linestyle=":", linewidth=1),
+    ]
+    ax.set(xlim=(shown[0], shown[-1]), ylim=(0, 1.7 * cut), xlabel=plain(result.names[index[0]]))
+    ax.set_ylabel("−2 Δ log-likelihood")
+    legend(
+        ax,
+        lines,
+        ["profile", "quadratic", f"{100 * level:g}%"],
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=3,
+        fontsize=9,
+    )
+    return ax
+
+
+def scores(
+    model: ModelLike,
+    params: PyTree,
+    y: PyTree,
+    x: PyTree = None,
+    *,
+    names: str | Sequence[str] | None = None,
+    fig: Figure | None = None,
+) -> Figure:
+    """A histogram of each parameter's scores, for up to 36. Their variance is its information."""
+    S, known = (
+        np.asarray(observed.scores(model, params, y, x)),
+        ravel(params, np.dtype(float))[1].names,
+    )
+    index = range(len(known)) if names is None else selected(names, known).tolist()
+    if len(index) > _MOST:
+        raise ParameterError(f"scores shows up to {_MOST} parameters. Choose them with names=.")
+    columns = len(index) if len(index) < 4 else math.ceil(len(index) ** 0.5)
+    rows = -(-len(index) // columns)
+    fig = fig or plt.figure(figsize=(0.4 + 2.5 * columns, 0.2 + 2.1 * rows), layout="constrained")
+    for place, i in enumerate(index):
+        ax = fig.add_subplot(rows, columns, place + 1, xlabel=f"score of {plain(known[i])}")
+        ax.hist(S[:, i], int(np.clip(len(S) ** 0.5, 8, 50)), color=COLOURS[0], alpha=0.7)
+        ax.axvline(0, color="0.2", linewidth=0.8)
+        ax.set_title(f"mean {S[:, i].mean():.2g}, variance {S[:, i].var():.3g}", fontsize=9)
+        ax.set_ylabel("observations" if place % columns == 0 else "")
+        ax.ticklabel_format(scilimits=(-3, 4))
+        ax.locator_params(nbins=4)
+    return fig

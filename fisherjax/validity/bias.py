@@ -1,0 +1,131 @@
+"""How far an effect that the model leaves out moves the estimate."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax import support
+from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.errors import MatrixError, ModelError, RegularityError
+from fisherjax.inference.objective import expansion
+from fisherjax.information.expectation.integral import integral
+from fisherjax.information.expectation.integrand import bind_support
+from fisherjax.information.expected import exactly
+from fisherjax.information.problem import Given, gather
+from fisherjax.information.refusals import not_finite
+from fisherjax.matrix.fisher import Fisher, evaluated_at
+from fisherjax.models.gaussian import Gaussian, as_real
+from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.models.noise import Uncorrelated
+
+_NEEDS = (
+    "bias needs exact expectations: two fj.gaussian models, or two models with a scalar y or "
+    "independent entries, and a support."
+)
+
+
+def bias(
+    model: ModelLike,
+    params: PyTree,
+    x: PyTree,
+    truth: ModelLike,
+    *,
+    weights: Any = None,
+    prior: Fisher | None = None,
+) -> PyTree:
+    """The shift of the estimate if data come from `truth`, to first order: F⁻¹ E[score].
+
+    Args:
+        model: The one that is fitted.
+        params: At which both models are evaluated.
+        x: The covariates or the design, or None.
+        truth: A model of the same arguments that holds the effect. A plain log-likelihood has the
+            support of `model`.
+        weights: How many times each row counts.
+        prior: Other information, which is not biased.
+
+    Returns:
+        A pytree shaped like `params`, with NaN for a parameter that the data cannot determine.
+    """
+    model, truth = as_model(model), as_model(truth)
+    given = gather(model, params, None, x, weights, None)
+    if given.joint or (matrix := exactly(model, given)) is None:
+        raise ModelError(_NEEDS)
+    if prior is not None and not isinstance(prior, Fisher):
+        raise MatrixError(
+            "prior must be a Fisher matrix, such as Fisher.from_covariance(cov, names)."
+        )
+    if isinstance(model, Gaussian) and isinstance(truth, Gaussian):
+        score = _between_gaussians(model, truth, given)
+    else:
+        score = _by_integration(model, truth, given, x, weights)
+    F, p = evaluated_at(matrix, given.theta, given.layout), len(score)
+    inverse = (F if prior is None else F + prior)._inverse()
+    shift = inverse.generalised[:p, :p] @ score
+    return given.layout.unravel(namespace(shift).where(inverse.undetermined[:p], np.nan, shift))
+
+
+def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
+    def mean_loglik(params: PyTree, _: None, *x: PyTree) -> jax.Array:
+        mean, noise = model.parts(params, *x)
+        true_mean, true_noise = truth.parts(given.layout.unravel(jnp.asarray(given.theta)), *x)
+        gap = as_real(mean)
+        if gap.shape != as_real(true_mean).shape:
+            raise ModelError(
+                f"The means differ in type or in shape: {mean.shape}, {true_mean.shape}."
+            )
+        diagonal = isinstance(noise, Uncorrelated) and isinstance(true_noise, Uncorrelated)
+        basis = jnp.ones((1, gap.size)) if diagonal else jnp.eye(gap.size)
+        spread = jax.vmap(lambda z: noise.whiten(true_noise.colour(z.reshape(gap.shape))))(basis)
+        squares = jnp.sum(noise.whiten(as_real(true_mean) - gap) ** 2) + jnp.sum(spread**2)
+        return noise.log_normaliser(gap.size) - squares / 2
+
+    problem = given.trace(mean_loglik, (*model.sources, *truth.sources))
+    found = expansion(problem, 1, is_traced(given.weights))(given.theta)
+    if not is_traced(found) and found.flags.failed:
+        raise not_finite(problem, 1, ~np.isfinite(found.gradient))
+    return nan_unless(~found.flags.failed, -found.gradient)
+
+
+def _by_integration(model: Model, truth: Model, given: Given, x: PyTree, weights: Any) -> Array:
+    """The density of `truth`, tilted so that its scores are 1 and those of `model`."""
+
+    def at() -> PyTree:
+        return given.layout.unravel(jnp.asarray(given.theta))
+
+    def where(*x: PyTree) -> support.Support:
+        for each in (truth, model):
+            if found := support.real if isinstance(each, Gaussian) else each.support_at(at(), *x):
+                return found
+        raise ModelError(_NEEDS)
+
+    def tilted(moved: PyTree, y: jax.Array, *x: PyTree) -> jax.Array:
+        own, log = model.terms(given.layout.unravel(moved[1]), y, *x), truth.terms(at(), y, *x)
+        if own.shape != log.shape:
+            raise ModelError(_NEEDS)
+        return jnp.where(log == -jnp.inf, log, log + (own - model.terms(at(), y, *x)) + moved[0])
+
+    tilt = _Tilt(tilted, where, None, truth.normalized, (*model.sources, *truth.sources))
+    problem, integrand = bind_support(
+        tilt, gather(tilt, (0.0, given.theta), None, x, weights, None)
+    )  # type: ignore[misc]
+    try:
+        return integral(problem, replace(integrand, centred=False), look_nearby=False)[0, 1:]
+    except RegularityError as error:
+        message = (
+            "The score has no mean under truth, or truth gives outcomes that the model rules "
+            f"out. {error}"
+        )
+        raise RegularityError(message, error.rows) from error
+
+
+@dataclass(frozen=True)
+class _Tilt(Model):
+    owners: tuple[Any, ...] = ()
+
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        return self.owners
