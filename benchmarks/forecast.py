@@ -1,7 +1,6 @@
 """Times a sum, a prior, a marginal and its errors, against fitk and plain NumPy."""
 
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 
 import fitk
 import numpy as np
@@ -9,6 +8,8 @@ import numpy as np
 import fisherjax as fj
 from benchmarks.measure import interleaved, seconds
 from benchmarks.report import header, require_close, row
+
+PATIENCE = 20
 
 
 def chains(p):
@@ -39,28 +40,31 @@ def chains(p):
     }
 
 
-def first_call(p):
-    return seconds(chains(p)["ours"])
+def first_call(p, name):
+    return seconds(chains(p)[name])
+
+
+def in_new_process(p, name):
+    """Or None after `PATIENCE` seconds."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        result = pool.apply_async(first_call, (p, name))
+        result.wait(PATIENCE)
+        return result.get() if result.ready() else None
 
 
 def run(only, pause):
-    header(
-        "Sum, prior, marginal, errors",
-        "parameters",
-        "ours",
-        "fitk",
-        "speed-up",
-        "NumPy",
-        "first call",
-    )
-    for p in (20, 150, 1000):
-        if only in str(p):
-            calls = chains(p)
-            require_close(calls["ours"](), calls["NumPy"](), 1e-10)
-            if p < 1000:
-                require_close(calls["fitk"](), calls["NumPy"](), 1e-10)
-            warm = interleaved(calls, {20: 101, 150: 5}.get(p, 1), pause)
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                first = pool.submit(first_call, p).result()
-            ours, peer, plain, first = (f"{1e3 * t:,.2f}" for t in (*warm.values(), first))
-            row(f"{p:,}", ours, peer, f"{warm['fitk'] / warm['ours']:.0f}x", plain, first)
+    header("Sum, prior, marginal, errors", "parameters", "ours", "fitk", "NumPy", "our first call")
+    for p in (p for p in (20, 150, 1000) if only in str(p)):
+        calls = chains(p)
+        if in_new_process(p, "fitk") is None:
+            del calls["fitk"]
+        for call in calls.values():
+            require_close(call(), calls["NumPy"](), 1e-10)
+        times = interleaved(calls, 101 if p == 20 else 5, pause) | {
+            "first": in_new_process(p, "ours")
+        }
+        cells = (
+            f"{1e3 * times[k]:,.2f}" if k in times else "gave up"
+            for k in ("ours", "fitk", "NumPy", "first")
+        )
+        row(f"{p:,}", *cells)

@@ -183,3 +183,9 @@ def test_euclid_and_planck():
     alike(sp + ph, both.matrix)
     assert (sp + ph).figure_of_merit(["w0", "wa"]) == pytest.approx(1257.86, abs=0.005)
     assert (ph.params["etaIA"], ph.labels["etaIA"]) == (-0.41, r"\eta_{IA}")
+
+
+def test_a_label_that_ends_in_a_number_is_not_a_value(tmp_path):
+    fj.Fisher([[1]], ["a"], labels={"a": "\\log\n10"}).save(tmp_path / "F.txt")
+    G = fj.load(tmp_path / "F.txt")
+    assert (G.params, G.labels) == (None, {"a": "{\\log 10}"})

@@ -223,3 +223,27 @@ MISTAKES = {
 def test_a_mistake_names_its_remedy(remedy):
     with pytest.raises(fj.FisherError, match=remedy):
         MISTAKES[remedy]()
+
+
+def test_values_given_as_an_array_follow_a_new_order():
+    assert F.marginal(["wa", "w0"]).params == {"wa": 2, "w0": 1}
+    total = fj.Fisher([[1]], ["wa"]) + F
+    close(total.at(total.params).marginal("wa").params["wa"], 2)
+
+
+def test_a_missing_value_cannot_choose_a_branch():
+    for G in (
+        fj.Fisher(np.eye(2), ["w0", "wa"], {"w0": 1}),
+        F.fix("wa") + F.at({"wa": 3}).fix("wa"),
+    ):
+        close(G.transform(lambda p: 2 * p["w0"]).params, 2)
+        with pytest.raises(fj.ParameterError, match="wa, which has no value"):
+            G.transform(lambda p: jnp.where(p["wa"] > 1, 2, 1) * p["w0"])
+
+
+@pytest.mark.parametrize("seed", [7, 50])
+def test_an_ill_conditioned_singular_marginal(seed):
+    Q = np.linalg.qr(np.random.default_rng(seed).normal(size=(5, 5)))[0]
+    X = Q[:, :4] * np.geomspace(1, 1e-5, 4)
+    with pytest.warns(fj.SingularWarning):
+        assert np.isinf(errors(fj.Fisher(X @ X.T, NAMES).marginal(["a", "b"]))).all()

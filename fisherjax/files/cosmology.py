@@ -118,7 +118,14 @@ def _read_sidecar(path: Path) -> list[_Entry]:
 def fisher_texts(F: Fisher, path: Path) -> dict[Path, str]:
     at, labels, lines = F._at, F.labels, []
     for name, value in zip(F.names, np.asarray(at.values).tolist(), strict=False):
-        fields = name, labels.get(name), None if name in at.missing else repr(value)
+        label = " ".join(labels.get(name, "").split())
+        if re.search(r"(^|\s)#", label):
+            raise refusal(
+                path, None, f"The label of {name} holds #, which starts a comment. Write \\#."
+            )
+        if name in at.missing and label and number(label.split()[-1]) is not None:
+            label = f"{{{label}}}"  # or its end would be read as the value
+        fields = name, label, None if name in at.missing else repr(value)
         lines.append("    ".join(filter(None, fields)) + "\n")  # CosmicFish splits at four spaces
     return {path: _table(F, path, F.matrix), path.with_suffix(".paramnames"): "".join(lines)}
 

@@ -37,7 +37,12 @@ def probed(
         at.matrix / unit / units / units[:, None],
         xp.eye(len(theta), dtype=theta.dtype),
     )
-    sizes = xp.where(free, units * abs(theta), np.inf)
+    # Close to zero, Newton's next step is far shorter than the parameter. Far out it is not, unless
+    # the gradient has been rounded away.
+    restless = (abs(at.gradient) > 1e-2 * abs(xp.diagonal(at.matrix) * theta)) | (at.gradient == 0)
+    sizes = xp.where(free, units * abs(theta) * xp.where(restless, 1, 1000), np.inf).astype(
+        theta.dtype
+    )
     # A parameter on a bound may rightly leave others without effect.
     applies = (
         (found.status == Status.CONVERGED)

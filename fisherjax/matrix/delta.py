@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +77,7 @@ def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> Linearised:
     moving = set(at.names) | at.marginalised
     free = np.array([name in moving for name in order])
     values = nan_unless(np.array([name not in at.missing for name in order]), at.of(order))
-    values, J, own = linearise(fn, layout, free, values, "theta")
+    values, J, own = linearise(partial(_on_known, fn, at.missing), layout, free, values, "theta")
     columns, gone = list(compress(order, free)), sorted(at.marginalised)
     used = (J[..., positions(gone, columns)] != 0).any(axis=-2)
     if not is_traced(used) and used.any():
@@ -86,6 +87,18 @@ def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> Linearised:
         )
     J = nan_unless(~used.any(axis=-1)[..., None, None], J[..., positions(at.names, columns)])
     return Linearised(values, J, own)
+
+
+class _Known(dict[str, Any]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise ParameterError(
+            f"The function reads {name}, which has no value. Give it one with .at."
+        )
+
+
+def _on_known(fn: Callable[..., Any], missing: frozenset[str], params: PyTree) -> PyTree:
+    """A NaN in place of a missing value would not survive a comparison."""
+    return fn(_Known({k: v for k, v in params.items() if k not in missing}) if missing else params)
 
 
 def undetermined(jacobian: Array, inverse: Inverse) -> Array:

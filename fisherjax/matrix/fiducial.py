@@ -75,7 +75,10 @@ class Fiducial:
         gone = tuple(self.names[i] for i in np.setdiff1d(np.arange(len(self.names)), index))
         dropped, marginalised = self.dropped + gone, self.marginalised.union(gone * marginalising)
         values = self.of(names + dropped)
-        return replace(self, values=values, names=names, dropped=dropped, marginalised=marginalised)
+        at = replace(self, values=values, names=names, dropped=dropped, marginalised=marginalised)
+        # An array without names of its own would hide that the order has changed.
+        hides = self.layout and self.layout.names != self.order != names and not dropped
+        return replace(at, layout=None, order=()) if hides else at
 
     def renamed(self, mapping: Mapping[str, str]) -> "Fiducial":
         if not isinstance(mapping, Mapping) or not all(
@@ -99,16 +102,17 @@ class Fiducial:
         )
 
     def moved(self, values: PyTree, batch: tuple[int, ...]) -> "Fiducial":
-        """With other `values`: some by name, or all in the order of `names`."""
+        """With other `values`: some by name, or all in the shape of `params`."""
         if isinstance(values, Mapping) and not batch:
             vector, named = by_name("at", values, self.all_names, on_host(self.values))
             known = set(compress(self.all_names, named))
             if not is_traced(vector) and np.isinf(vector).any():
                 raise ParameterError("at needs finite values.")
         else:
-            new = fiducial(values, self.names, self.values.dtype, batch)
-            known = set(self.names) - new.missing
-            given, old = _spread(new.values, self.names, self.all_names), on_host(self.values)
+            names = self.order if self.layout and not self.dropped else self.names
+            new = fiducial(values, names, self.values.dtype, batch)
+            known = set(names) - new.missing
+            given, old = _spread(new.values, names, self.all_names), on_host(self.values)
             vector = namespace((given, old)).where(
                 np.array([n in known for n in self.all_names]), given, old
             )
@@ -195,7 +199,8 @@ def merge(a: Fiducial, b: Fiducial) -> tuple[Fiducial, Array]:
             "is the information at no point. Evaluate both at the same parameters, or if the "
             "difference does not matter, move one with .at(values)."
         )
-    missing = frozenset(compress(every, ~(known_a | known_b)))
+    conflicts = differs.reshape(-1, len(every)).all(axis=0) if xp is np else False
+    missing = frozenset(compress(every, ~(known_a | known_b) | conflicts))
     whole = next(
         (f for f in (a, b) if f.layout and len(f.all_names) == len(every) and not missing), None
     )

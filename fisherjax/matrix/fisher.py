@@ -237,7 +237,7 @@ class Fisher:
         return assembled(self._matrix, self._at.labelled(labels), self._rounding, self._mc_error)
 
     def at(self, values: PyTree) -> "Fisher":
-        """The same matrix, at other values: some by name, or all in the order of `names`."""
+        """The same matrix, at other values: some by name, or all in the shape of `params`."""
         at = self._at.moved(values, self._matrix.shape[:-2])
         return assembled(self._matrix, at, self._rounding, self._mc_error)
 

@@ -55,8 +55,8 @@ def for_power(noncentrality: Array, df: int, wanted: float, alpha: float) -> Arr
 
 
 def for_errors(errors: Array, goals: Array) -> Array:
-    if not is_traced(goals) and not (goals > 0).all():
-        raise ParameterError("Each stderr to reach must be above 0.")
+    if not is_traced(goals) and not ((goals > 0) & (goals < np.inf)).all():
+        raise ParameterError("Each stderr to reach must be finite and above 0.")
     return nan_unless((goals > 0).all(), ((errors / goals) ** 2).max(axis=-1))
 
 
@@ -71,6 +71,8 @@ def noncentrality(matrix: Array, inverse: Inverse, at: Fiducial, null: Any) -> A
             "No sample size determines what this null restricts. Test fewer parameters."
         )
     gap = at.of(at.names) - null
+    if not is_traced(null) and np.isinf(null).any():
+        raise ParameterError("null needs finite values.")
     return nan_unless(ok, (gap[..., None, :] @ matrix @ gap[..., None])[..., 0, 0])
 
 

@@ -62,7 +62,7 @@ def _along(C: Array, scale: Array, W: Array, nuisance: Array, rounding: float) -
     null = abs(values) <= ROUNDINGS * rounding * xp.maximum(
         abs(values).max(axis=-1, keepdims=True), 1
     )
-    vectors = vectors * (xp.abs(diagonal(unit)) > ROUNDINGS * rounding)[..., None]
+    vectors = vectors * (xp.abs(unit) > ROUNDINGS * rounding).any(axis=-1)[..., None]
     clean = scaled_by(lengths, (vectors * xp.where(null, 0, values)[..., None, :]) @ vectors.mT)
     clean = (clean + clean.mT) / 2 + (S - frozen(S))
     S = xp.where(null.any(axis=-1)[..., None, None], clean, S)

@@ -51,6 +51,7 @@ def corner(
     """
     if isinstance(forecasts, Mapping):
         labels, forecasts = labels or list(forecasts), list(forecasts.values())
+    levels = np.ravel(levels).tolist()
     given = [forecasts] if isinstance(forecasts, Fisher | Fit) else list(forecasts)
     fishers = [F.fisher if isinstance(F, Fit) else F for F in given]
     if not fishers or not all(isinstance(F, Fisher) and F.matrix.ndim == 2 for F in fishers):

@@ -64,8 +64,10 @@ def bias(
         score = _by_integration(model, truth, given, x, weights)
     F, p = evaluated_at(matrix, given.theta, given.layout), len(score)
     inverse = (F if prior is None else F + prior)._inverse()
-    shift = inverse.generalised[:p, :p] @ score
-    return given.layout.unravel(namespace(shift).where(inverse.undetermined[:p], np.nan, shift))
+    shift = inverse.generalised[..., :p, :p] @ score
+    return given.layout.unravel(
+        namespace(shift).where(inverse.undetermined[..., :p], np.nan, shift)
+    )
 
 
 def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
