@@ -50,7 +50,7 @@ def by_name(
         )
     place, pieces = {name: i for i, name in enumerate(names)}, []
     source, used = np.full(len(names), -1), 0
-    flat: Array
+    flat: Any
     own: tuple[str, ...]
     for name, value in values.items():
         index = [place[name]] if name in place else entries(name, names)

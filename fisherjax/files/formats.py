@@ -50,7 +50,7 @@ def save(F: Fisher, path: str | os.PathLike[str]) -> None:
         raise refusal(path, None, "Save a matrix outside jit, vmap and grad.")
     if F.matrix.ndim > 2 and suffix != ".json":
         raise refusal(path, None, "This format holds one matrix. Save a batch as .json.")
-    if F.matrix.ndim == 2 and not np.isfinite(F.matrix).all():
+    if F.matrix.ndim == 2 and not np.isfinite(np.asarray(F.matrix)).all():
         raise refusal(path, None, "The matrix is not finite: the call that made it has failed.")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"There is no folder {path.parent}. Create it first.")

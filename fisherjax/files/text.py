@@ -105,7 +105,7 @@ def square(path: Path, rows: Sequence[Line], p: int, finished: bool) -> np.ndarr
         message = "The last number looks truncated. If it is whole, end the file with a line break."
         raise refusal(path, rows[-1].number, message)
     if (uneven := np.argwhere(np.tril(is_uneven(matrix)))).size:
-        i, j = uneven[0]
+        i, j = uneven[0].tolist()
         raise refusal(
             path,
             rows[i].number,

@@ -30,7 +30,7 @@ class Support:
         """Whether this is known to be the whole real line."""
         if len(self.intervals) != 1 or self.ranges or self.atoms or is_traced(self):
             return False
-        return bool(np.isinf(np.broadcast_arrays(*self.intervals[0])).all())
+        return all(np.isinf(np.asarray(end)).all() for end in self.intervals[0])
 
     def __repr__(self) -> str:
         pieces = [
@@ -62,7 +62,7 @@ def finite(values: Any) -> Support:
     array = _numbers(list(values) if isinstance(values, tuple | set) else values)
     if not array.ndim or not array.size:
         raise ModelError("finite needs a list of one or more values, as in finite([0, 1, 5]).")
-    if not is_traced(array) and not np.isfinite(array).all():
+    if not is_traced(array) and not np.isfinite(np.asarray(array)).all():
         raise ModelError(f"finite needs finite values, but got {listing(np.ravel(array))}.")
     return _disjoint(Support(atoms=((jnp if is_traced(array) else np).moveaxis(array, 0, -1),)))
 

@@ -52,7 +52,7 @@ def linearise(
     if is_traced(result):
         return Linearised(result, jacobian, layouts[-1])
     found = Linearised(np.asarray(result), np.asarray(jacobian), layouts[-1])
-    broken = ~np.isfinite(found.jacobian).all(axis=-1) | ~np.isfinite(found.values)
+    broken = ~np.isfinite(np.asarray(jacobian)).all(axis=-1) | ~np.isfinite(np.asarray(result))
     if values.ndim == 1 and broken.any():
         raise DerivativeError(
             f"{listing([found.layout.names[i] for i in np.flatnonzero(broken)])} or its derivative "

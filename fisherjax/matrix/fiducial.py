@@ -106,7 +106,7 @@ class Fiducial:
         if isinstance(values, Mapping) and not batch:
             vector, named = by_name("at", values, self.all_names, on_host(self.values))
             known = set(compress(self.all_names, named))
-            if not is_traced(vector) and np.isinf(vector).any():
+            if not is_traced(vector) and np.isinf(np.asarray(vector)).any():
                 raise ParameterError("at needs finite values.")
         else:
             names = self.order if self.layout and not self.dropped else self.names
