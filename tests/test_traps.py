@@ -235,7 +235,9 @@ def test_what_is_not_finite_names_its_row(loglik, y, error, message):
 
 def test_a_certain_outcome_has_derivatives():
     close(fj.observed(lambda p, y: stats.poisson.logpmf(y, p * y), 1.0, [1, 0]).matrix, [[1]])
-    close(fj.scores(lambda p, y: stats.binom.logpmf(3, 3, p * y), 1.0, [0.5, 1]), [[3], [3]])
+    close(fj.scores(lambda p, y: stats.bernoulli.logpmf(1, p * y), 1.0, [0.5, 1]), [[1], [1]])
+    with pytest.raises(fj.DerivativeError, match="row 1"):  # JAX's binomial is a constant at p = 1
+        fj.scores(lambda p, y: stats.binom.logpmf(3, 3, p * y), 1.0, [0.5, 1])
 
 
 def test_scores_that_are_not_finite():

@@ -138,15 +138,21 @@ def _checked(
     xp, at_kink = namespace(found), found.status == Status.KINK
     information = per_observation(problem, at.matrix)
     absent = find_cancelled(problem, 1, information, lambda: sample(problem, 16))
-    wrong = held.any()
+    wrong, box = held.any(), frozen(task.box)
+    inside = (found.theta > box.lo) & (found.theta < box.hi)
     if absent is not None:
         matrix, information = without(matrix, absent), xp.where(absent, 0, information)
         # One that cancels only here is where the function has lost its digits.
-        box = frozen(task.box)
-        inside = ((found.theta > box.lo) & (found.theta < box.hi)).all()
-        wrong = (held & ~absent).any() | ((absent & ~held).any() & inside)
+        wrong = (held & ~absent).any() | ((absent & ~held).any() & inside.all())
     flags = at.flags._replace(doubtful=at.flags.doubtful & ~at_kink)
-    wrong |= disagrees(problem, order, lambda: information, flags, direct)
+    # A parameter on a bound gets no step: its curvature is not used, and may not exist.
+    wrong |= disagrees(
+        problem,
+        order,
+        lambda: namespace((inside, information)).where(inside, information, np.inf),
+        flags,
+        direct,
+    )
     jumps = at_kink & (may_have_kinks(problem.likelihood) or task.prior is not None) | xp.zeros(
         len(held), bool
     )
