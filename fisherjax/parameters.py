@@ -118,7 +118,7 @@ def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, 
             "params holds no real numbers. Pass an array, or a pytree such as {'mu': 0.0}. "
             "A dataclass needs jax.tree_util.register_dataclass."
         )
-    xp = jnp if is_traced(real) else np
+    xp = namespace(real)
     return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout
 
 

@@ -1,7 +1,5 @@
 """Why a fit found no maximum, in the user's terms."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from fisherjax.arrays import Array
@@ -88,14 +86,13 @@ def failure(task: Task, found: Outcome, start: Array) -> FisherError:
 
 
 def _not_finite_at(task: Task, theta: Array) -> FisherError:
-    order = 1 if task.no_hessian else 2
-    data = task.objective(order).terms[0](theta)
+    data = task.objective(task.order).terms[0](theta)
     if not data.flags.failed and data.strays:
         return FitError("A shape or a scale is not positive.")
     if not data.flags.failed:
         return FitError("The prior or its derivatives are not finite there.")
     at_fault = ~np.isfinite(data.gradient + np.diagonal(data.matrix))
-    return not_finite(replace(task.problem, theta=theta), order, at_fault)
+    return not_finite(task.at(theta), task.order, at_fault)
 
 
 def _saddle_note(task: Task, theta: Array) -> str:

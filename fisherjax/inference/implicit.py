@@ -18,8 +18,7 @@ from fisherjax.matrix.inverse import invert
 
 def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
     """The estimate, and the value and the matrix there, with derivatives of any order."""
-    order = 1 if task.no_hessian else 2
-    objective, smooth = task.objective(order, differentiable=True), found.status != Status.KINK
+    objective, smooth = task.objective(task.order, differentiable=True), found.status != Status.KINK
 
     def stationary(theta: jax.Array, at: PyTree) -> Callable[..., jax.Array]:
         """One Newton step has the same first derivative as the estimate."""

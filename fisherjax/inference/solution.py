@@ -45,8 +45,8 @@ class Solution:
 
     def require_unchanged(self, model_too: bool) -> None:
         """A fit holds its arrays without copying them, and some questions trace its model again."""
-        order = 1 if self.task.no_hessian else 2
-        at = (replace(self.task) if model_too else self.task).objective(order)(frozen(self.theta))
+        task = replace(self.task) if model_too else self.task
+        at = task.objective(self.task.order)(frozen(self.theta))
         if is_traced((at, self.value)) or not self.ok:
             return
         noise = np.finfo(at.value.dtype).eps ** 0.6 * at.magnitude + self.search.effort.noise
@@ -133,7 +133,7 @@ def _checked(
     task: Task, found: Outcome, matrix: Array, held: Array, direct: bool
 ) -> tuple[Array, Any, Array]:
     """The matrix without cancelled parameters, whether the fit is wrong, and which scores jump."""
-    problem, order = constant(task.at(found.theta)), 1 if task.no_hessian else 2
+    problem, order = constant(task.at(found.theta)), task.order
     at: Expansion = found.at
     xp, at_kink = namespace(found), found.status == Status.KINK
     information = per_observation(problem, at.matrix)

@@ -74,6 +74,11 @@ class Task:
         return None
 
     @property
+    def order(self) -> int:
+        """How many derivatives the log-likelihood has."""
+        return 1 if self.no_hessian else 2
+
+    @property
     def count(self) -> Any:
         """The number of observations, with their frequencies."""
         problem, weights = self.problem, self.problem.rows.weights

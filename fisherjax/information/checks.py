@@ -110,7 +110,7 @@ def sample(problem: Problem, most: int) -> Rows:
         index = np.zeros(1, int)
     else:
         # Rows of weight 0 may hold anything, so choose among the others.
-        xp = jnp if is_traced(weights) else np
+        xp = namespace(weights)
         rank = xp.cumsum(weights > 0)
         index = xp.searchsorted(rank, xp.arange(size) * rank[-1] // size + 1) % problem.n
         weights = weights[index]

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import is_traced, namespace, nan_unless
+from fisherjax.arrays import namespace, nan_unless
 from fisherjax.errors import MatrixError, listing
 
 
@@ -24,7 +24,7 @@ def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[Any
             f"The columns are labelled {listing(labels)}, but names are {listing(names)}. "
             "Pass the labels as names, or use .to_numpy() to ignore them."
         )
-    xp = jnp if is_traced(matrix) else np
+    xp = namespace(matrix)
     p = len(names)
     try:
         matrix = xp.asarray(matrix)

@@ -134,7 +134,7 @@ def fiducial(
         if not batch or any(np.shape(leaf)[: len(batch)] != batch for leaf in leaves):
             raise
     layout = ravel(jax.tree.unflatten(tree, [leaf[(0,) * len(batch)] for leaf in leaves]), dtype)[1]
-    xp = jnp if is_traced(leaves) else np
+    xp = namespace(leaves)
     values = xp.concatenate([xp.asarray(leaf, dtype).reshape(*batch, -1) for leaf in leaves], -1)
     return _matched(values, layout, names)
 
@@ -165,7 +165,7 @@ def sources(own: Sequence[str], names: Sequence[str]) -> np.ndarray:
 
 
 def _spread(values: Any, own: Sequence[str], names: Sequence[str]) -> Any:
-    xp = jnp if is_traced(values) else np
+    xp = namespace(values)
     padded = xp.concatenate([values, xp.zeros((*values.shape[:-1], 1), values.dtype)], axis=-1)
     return padded[..., sources(own, names)]
 

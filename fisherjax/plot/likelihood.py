@@ -30,11 +30,11 @@ def _axes(ax: Axes | None) -> Axes:
     return ax or plt.subplots(figsize=(4.2, 3.4), layout="constrained")[1]
 
 
-def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[np.ndarray, ...]:
-    """The places of `count` parameters, their estimates and their covariance."""
+def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[Any, ...]:
+    """The solution, and the places, the estimates and the covariance of `count` parameters."""
     if not isinstance(result, Fit):
         raise ParameterError(f"This plot takes a result of fj.fit, not a {type(result).__name__}.")
-    result._solved("This plot")
+    solution = result._solved("This plot")
     if len(index := selected(names, result.names)) != count:
         raise ParameterError(f"This plot shows {count} of the parameters, but got {len(index)}.")
     covariance = np.asarray(result.covariance())[np.ix_(index, index)]
@@ -42,7 +42,7 @@ def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[np.nda
         raise InferenceError(
             "This plot needs finite errors: choose estimates that are determined, and on no bound."
         )
-    return index, np.asarray(result._theta)[index], covariance
+    return solution, index, np.asarray(result._theta)[index], covariance
 
 
 def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) -> Axes:
@@ -50,8 +50,8 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
 
     Any other parameters are fitted again at each point.
     """
-    index, centre, covariance = _chosen(result, names, 2)
-    cuts, solution = [deviance(level) for level in LEVELS], result._solved("This plot")
+    solution, index, centre, covariance = _chosen(result, names, 2)
+    cuts = [deviance(level) for level in LEVELS]
 
     def evaluate(lo: Any, hi: Any, count: int) -> tuple[np.ndarray, ...]:
         """On a grid in standard errors, along the axes of the ellipse."""
@@ -93,8 +93,8 @@ def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = No
 
     Where each crosses the horizontal line are the ends of the profile and of the Wald interval.
     """
-    index, (centre,), ((variance,),) = _chosen(result, name, 1)
-    solution, cut, error = result._solved("This plot"), quantile(level) ** 2, math.sqrt(variance)
+    solution, index, (centre,), ((variance,),) = _chosen(result, name, 1)
+    cut, error = quantile(level) ** 2, math.sqrt(variance)
     steps = np.sqrt(cut) * np.sinh(np.linspace(-2.5, 2.5, 121))
     x = centre + error * steps
     found = deviances(solution, index, x[:, None], 3 * cut)
