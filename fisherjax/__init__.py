@@ -6,10 +6,11 @@ Importing this package switches JAX to 64 bits, unless `JAX_ENABLE_X64` is set.
 from importlib import import_module
 from types import ModuleType
 
-from fisherjax import support
+from fisherjax import design, support
 from fisherjax.errors import (
     DataError,
     DerivativeError,
+    DesignError,
     FileError,
     FisherError,
     FitError,
@@ -44,6 +45,7 @@ __all__ = [
     "DataError",
     "DerivativeError",
     "Derived",
+    "DesignError",
     "FileError",
     "Fisher",
     "FisherError",
@@ -61,6 +63,7 @@ __all__ = [
     "bias",
     "check",
     "cluster",
+    "design",
     "empirical",
     "expected",
     "fit",

@@ -1,7 +1,7 @@
 """Responses, covariates and weights as arrays that line up."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, NoReturn
 
@@ -27,10 +27,14 @@ class Data:
     def numeric(self) -> list[int]:
         return [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _Unreadable)]
 
-    def arguments(self, values: Sequence[jax.Array]) -> tuple[PyTree, ...]:
+    def holding(self, values: Sequence[Array]) -> "Data":
+        """With `values` for the numeric leaves."""
+        new = dict(zip(self.numeric, values, strict=True))
+        return replace(self, leaves=tuple(new.get(i, leaf) for i, leaf in enumerate(self.leaves)))
+
+    def arguments(self, values: Sequence[Array]) -> tuple[PyTree, ...]:
         """The user's arguments, with `values` for the numeric leaves."""
-        replaced = dict(zip(self.numeric, values, strict=True))
-        return self.treedef.unflatten(replaced.get(i, leaf) for i, leaf in enumerate(self.leaves))
+        return self.treedef.unflatten(self.holding(values).leaves)
 
     def without_responses(self) -> "Data":
         parts = [jax.tree.structure(None), *self.treedef.children()[1:]]

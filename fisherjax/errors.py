@@ -53,6 +53,10 @@ class InferenceError(FisherError):
     """This covariance, interval or test would not be valid for this fit."""
 
 
+class DesignError(FisherError):
+    """No design can meet the request, or the request does not describe one."""
+
+
 class FileError(FisherError):
     """A file does not hold a matrix in its format, or the format cannot hold this matrix."""
 

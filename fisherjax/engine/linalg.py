@@ -13,8 +13,23 @@ from fisherjax.engine.lapack import most_matrices
 
 
 def eigh(A: Array) -> Any:
-    """It has no derivative."""
-    return _in_small_batches(jnp.linalg.eigh)(A) if is_traced(A) else np.linalg.eigh(A)
+    """Where eigenvalues are tied, the derivative does not turn their vectors into each other."""
+    return _traced_eigh(A) if is_traced(A) else np.linalg.eigh(A)
+
+
+@jax.custom_jvp
+def _traced_eigh(A: Array) -> tuple[jax.Array, jax.Array]:
+    return tuple(_in_small_batches(jnp.linalg.eigh)(A))
+
+
+@_traced_eigh.defjvp
+def _eigh_jvp(primals: Any, tangents: Any) -> Any:
+    values, vectors = _traced_eigh(*primals)
+    change = vectors.mT @ (tangents[0] + tangents[0].mT) @ vectors / 2
+    gaps = values[..., None, :] - values[..., :, None]
+    tied = abs(gaps) <= 8 * jnp.finfo(gaps.dtype).eps * abs(values[..., None, :])
+    turn = jnp.where(tied, 0, change / jnp.where(tied, 1, gaps))
+    return (values, vectors), (change.diagonal(axis1=-2, axis2=-1), vectors @ turn)
 
 
 def inv(A: Array) -> Any:

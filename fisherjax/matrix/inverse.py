@@ -132,6 +132,22 @@ def _traced(matrix: jax.Array, rounding: float) -> Inverse:
         return _invert(matrix, rounding)
 
 
+def log_determinant(matrix: Array, inverse: Inverse) -> Array:
+    """Of a matrix with full rank. It is finite for a singular one."""
+    xp = namespace(matrix)
+    log_det = xp.linalg.slogdet(scaled_by(inverse.scale, matrix) + inverse.projector)[1]
+    return nan_unless(~inverse.indefinite, log_det - 2 * xp.log(inverse.scale).sum(axis=-1))
+
+
+def square_root(matrix: np.ndarray, rounding: float) -> np.ndarray:
+    """R with RᵀR = `matrix`, and exact zeros for the eigenvalues that are rounding error."""
+    if matrix.shape[-1] == 1:
+        return np.sqrt(np.maximum(matrix, 0))
+    values, vectors = np.linalg.eigh(scaled_by(unit_scale(matrix), matrix))
+    values[values <= ROUNDINGS * rounding * values[..., -1:]] = 0
+    return np.sqrt(values)[..., None] * vectors.mT * np.sqrt(abs(diagonal(matrix)))[..., None, :]
+
+
 def null_combinations(inverse: Inverse) -> list[np.ndarray]:
     """A basis of one matrix's null space, in the parameters' units, with few terms in each vector.
 

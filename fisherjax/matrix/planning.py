@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.arrays import Array, is_traced, namespace, nan_unless
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
-from fisherjax.matrix.inverse import Inverse, scaled_by
+from fisherjax.matrix.inverse import Inverse, log_determinant
 
 _log_gamma = np.vectorize(math.lgamma)
 
@@ -78,6 +78,5 @@ def noncentrality(matrix: Array, inverse: Inverse, at: Fiducial, null: Any) -> A
 
 def figure_of_merit(matrix: Array, inverse: Inverse) -> Array:
     xp = namespace(matrix)
-    log_det = xp.linalg.slogdet(scaled_by(inverse.scale, matrix) + inverse.projector)[1]
-    merit = xp.exp(log_det / 2 - xp.log(inverse.scale).sum(axis=-1))
-    return nan_unless(~inverse.indefinite, xp.where(inverse.undetermined.any(axis=-1), 0, merit))
+    merit = xp.exp(log_determinant(matrix, inverse) / 2)
+    return xp.where(inverse.undetermined.any(axis=-1), 0, merit)

@@ -33,7 +33,9 @@ def cell(value: float) -> str:
     return "" if np.isnan(value) else f"{value:.6g}"
 
 
-def table(names: Sequence[str], columns: Mapping[str, Any], whole: bool = False) -> str:
+def table(
+    names: Sequence[str], columns: Mapping[str, Any], whole: bool = False, first: str = "parameter"
+) -> str:
     """One line for each name, with the middle left out of a long table. NaN is a blank."""
     shown = list(range(len(names)))
     if len(shown) > _MOST_ROWS and not whole:
@@ -44,10 +46,10 @@ def table(names: Sequence[str], columns: Mapping[str, Any], whole: bool = False)
             return ["..."] + [""] * len(columns)
         return [names[i], *(cell(c[i]) for c in columns.values())]
 
-    lines = [["parameter", *columns], *map(cells, shown)]
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    lines = [[first, *columns], *map(cells, shown)]
+    widest, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]).rstrip()
+        "  ".join([name.ljust(widest), *map(str.rjust, numbers, widths)]).rstrip()
         for name, *numbers in lines
     )
 

@@ -16,13 +16,24 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Flags
 from fisherjax.engine.seam import Seam, body_of, generic_sum
 from fisherjax.information.checks import checked_matrix
-from fisherjax.information.expectation.job import Expectation, body_problem, unstopped
-from fisherjax.information.problem import Given
+from fisherjax.information.expectation.job import (
+    Expectation,
+    Point,
+    Sandwich,
+    body_problem,
+    unstopped,
+)
+from fisherjax.information.problem import Given, Problem
 from fisherjax.models.gaussian import Gaussian, as_real
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 
 
 def closed_form(model: Gaussian, given: Given) -> jax.Array:
+    problem, job = bind_gaussian(model, given)
+    return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
+
+
+def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]:
     def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
         mean, noise = model.parts(params, *x)
         return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)
@@ -31,9 +42,8 @@ def closed_form(model: Gaussian, given: Given) -> jax.Array:
     problem = unstopped(given.trace(parts, model.sources))
     problem.require_room()
     seam = _seam(problem.likelihood, kind)
-    problem = body_problem(problem, seam)
     job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
-    return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
+    return body_problem(problem, seam), job
 
 
 @lru_cache(maxsize=128)
@@ -69,21 +79,28 @@ class ClosedForm(Expectation):
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         common, trace = prepared.common
         ((mean, noise), flags), n = self.linear(common, local, flags), len(local.weights)
-
-        def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
-            whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
-            return whitened.reshape(-1, jacobian.shape[-1])
-
-        roots = [_over_rows(whiten, n, noise.value, mean.jacobian)]
-        if len(self.seam.varying) > 1 and trace is None:
-            roots.append(self._trace_root(noise))
-        root = self.factor(jnp.concatenate(roots, axis=1))
+        root = self.factor(self._root(mean, noise, n))
         curvature = from_factors(root, root, local.weights)
         if trace is None:
             return curvature, flags
         count = local.weights.sum()
         direct = [own + count * each for own, each in zip(curvature.direct, trace, strict=True)]
         return curvature._replace(direct=direct), flags
+
+    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
+        mean, noise = linear
+        return Sandwich(self._root(mean, noise, point.n), None, jnp.zeros(point.n, bool))
+
+    def _root(self, mean: Linear, noise: Linear, n: int) -> jax.Array:
+        def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
+            whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
+            return whitened.reshape(-1, jacobian.shape[-1])
+
+        roots = [_over_rows(whiten, n, noise.value, mean.jacobian)]
+        if noise.jacobian is not None:
+            trace = self._trace_root(noise)
+            roots.append(jnp.broadcast_to(trace, (n, *trace.shape[1:])))
+        return jnp.concatenate(roots, axis=1)
 
     def _trace_root(self, noise: Linear) -> jax.Array:
         def root(values: jax.Array, jacobian: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from fisherjax.engine.control import when
 from fisherjax.engine.curvature import Local, from_factors
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.information import Prepared
+from fisherjax.engine.jacobians import Linear
 from fisherjax.engine.passes import Arguments, Flags, Rows
 from fisherjax.engine.program import total_size
 from fisherjax.information.checks import (
@@ -25,7 +26,13 @@ from fisherjax.information.expectation.certainty import awakening, may_be_certai
 from fisherjax.information.expectation.confirmation import confirm, require_finite
 from fisherjax.information.expectation.diagnosis import not_regular
 from fisherjax.information.expectation.integrand import Integrand
-from fisherjax.information.expectation.job import Expectation, body_problem, in_theta
+from fisherjax.information.expectation.job import (
+    Expectation,
+    Point,
+    Sandwich,
+    body_problem,
+    in_theta,
+)
 from fisherjax.information.expectation.regularity import (
     Cause,
     density_faults,
@@ -38,11 +45,21 @@ from fisherjax.integration.moments import Moments
 
 def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Array:
     """With `look_nearby`, the score must have mean zero 0.1 standard errors away as well."""
+    problem, job = bind_integral(whole, integrand)
+    matrix, flags = problem.fold(job, problem.arguments())
+    return checked_integral(whole, problem, job, matrix, flags, look_nearby)
+
+
+def bind_integral(whole: Problem, integrand: Integrand) -> tuple[Problem, "Integral"]:
     problem, seam = body_problem(whole, integrand.seam), integrand.seam
     problem.require_room()
-    job = Integral(seam.body, 1, is_traced(problem.rows.weights), False, seam, integrand)
-    matrix, flags = problem.fold(job, problem.arguments())
-    direct = not is_traced((matrix, flags))
+    return problem, Integral(seam.body, 1, is_traced(problem.rows.weights), False, seam, integrand)
+
+
+def checked_integral(
+    whole: Problem, problem: Problem, job: "Integral", matrix: Any, flags: Flags, look_nearby: bool
+) -> jax.Array:
+    direct, integrand = not is_traced((matrix, flags)), job.integrand
     whole, problem = constant(whole), constant(problem)
     require_finite(problem, matrix, flags)
     if direct and flags.refused:
@@ -137,6 +154,18 @@ class Integral(Expectation):
         )
         weights = jnp.where(causes == Cause.NONE, local.weights, 0)
         return from_factors(left, right, weights), flags
+
+    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
+        integrand, values, n, p = self.integrand, [v for v, _ in linear], point.n, point.theta.size
+        moments = integrand.for_rows(integrand.moments(values, jnp.asarray(True)), n)
+        J, size = integrand.jacobian(linear, n, p), len(moments.second)
+        fixed, along = jax.lax.stop_gradient((moments, J))
+        causes = jnp.maximum(
+            density_faults(fixed, integrand.normalized, awakening(integrand, values, *point)),
+            score_faults(project(fixed, along), integrand.centred),
+        )
+        F = moments.second.transpose(2, 0, 1).reshape(n, len(J) // n, size, size)
+        return Sandwich(J.reshape(n, J.size // (n * p), p), F, causes.reshape(n, -1).any(axis=1))
 
     def _causes(self, moments: Moments, J: jax.Array, local: Local, values: list[Any]) -> jax.Array:
         integrand, (shared, data, _, weights) = self.integrand, local

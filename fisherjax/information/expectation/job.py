@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from fisherjax.engine.cut import Shared
 from fisherjax.engine.information import Information
 from fisherjax.engine.jacobians import Linear, linearize
 from fisherjax.engine.passes import Flags
-from fisherjax.engine.program import Var, total_size
+from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.reversal import if_moved
 from fisherjax.engine.seam import Seam
 from fisherjax.engine.sizes import ChunkShape, chunk_shape
@@ -43,6 +43,24 @@ def body_problem(problem: Problem, seam: Seam) -> Problem:
         consts=list(map(watched, body.consts, problem.consts)),
         rows=problem.rows._replace(data=list(map(watched, body.data, problem.rows.data))),
     )
+
+
+class Point(NamedTuple):
+    """Parameters and `n` rows, in the order of `in_theta`'s arguments."""
+
+    theta: Any
+    consts: list[Any]
+    data: list[Any]
+    n: int
+
+
+class Sandwich(NamedTuple):
+    """The information of each row is Jᵀ F J. F is block diagonal, or None for the identity."""
+
+    J: Any  # (rows, values, p)
+    F: Any  # (rows, blocks, size, size)
+    refused: Any
+    doubtful: Any = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +100,25 @@ class Expectation(Information):
             for var, found in zip((*self.seam.varying, *self.seam.fixed), linear, strict=True)
         }
         return linear, self.tested(local, flags, known)
+
+    def each_row(self, point: Point) -> Sandwich:
+        """The terms of the sum, with dense Jacobians in theta."""
+        linear, (theta, consts, data, n) = in_theta(self.seam, *point), point
+        known = (*self.seam.varying, *self.seam.fixed)
+        values = [jnp.broadcast_to(v, (n, *v.shape[1:])) for v, _ in linear]
+
+        def test(program: Program) -> jax.Array:
+            part = program.part((*known, *program.inputs), program.outputs)
+            rows = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=n)
+            return rows(values, data)
+
+        found, body = self.sandwich(linear, point), self.likelihood
+        return found._replace(
+            refused=found.refused | test(body.faulty), doubtful=test(body.doubtful)
+        )
+
+    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
+        raise NotImplementedError
 
     def factor(self, jacobian: jax.Array) -> Factor:
         m = total_size(self.cut.etas)

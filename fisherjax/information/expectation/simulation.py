@@ -29,13 +29,21 @@ from fisherjax.precision import widened
 _SIGNIFICANT = 6  # standard errors by which a mean score may miss zero
 
 
-def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
+def bind_simulation(
+    model: Model, given: Given, key: Any, draws: int | None
+) -> tuple[Problem, Problem, Problem, Simulation, jax.Array]:
+    """The problems of the log-likelihood, its body and the sampler; the job; and the key's bits."""
     whole, sampler = _bind(model, given)
-    key, draws = _key_data(key), _count_draws(draws, given)
+    key, draws = key_bits(key), _count_draws(draws, given)
     seam, head = split_at_y(whole.likelihood, False, False)
     problem = body_problem(whole, seam)
     problem.require_room(copies=8)
     job = Simulation(seam.body, 1, seam, head, whole.likelihood, sampler.likelihood, draws)
+    return whole, problem, sampler, job, key
+
+
+def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
+    whole, problem, sampler, job, key = bind_simulation(model, given, key, draws)
     spoiler, sampler = unless_followed(job, whole, sampler, key), constant(sampler)
     arguments = problem.arguments(), (sampler.consts, key)
     totals = fold(job, arguments, (problem.rows, sampler.rows.data), problem.n)
@@ -53,7 +61,7 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
 
     if direct and (flags.irregular or totals.moving):
         raise _not_regular(totals)
-    matrix, information, wrong = confirm(whole, problem, head, totals.matrix, flags, with_responses)
+    matrix, information, wrong = confirm(whole, problem, job.head, totals.matrix, flags, with_responses)
     biased = (jnp.abs(totals.mean) > _SIGNIFICANT * jnp.sqrt(totals.spread)) & (information > 0)
     if direct and biased.any():
         raise _biased([problem.layout.names[i] for i in np.flatnonzero(biased)])
@@ -98,7 +106,7 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
     return unstopped(traced(masks=True) if booleans & whole.likelihood.inverted else whole), sampler
 
 
-def _key_data(key: Any) -> jax.Array:
+def key_bits(key: Any) -> jax.Array:
     if key is None:
         raise ModelError(
             "This model has a sampler and no support, so its expected information is simulated. "

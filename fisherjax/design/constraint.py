@@ -1,0 +1,119 @@
+"""The user's condition on a whole design, `constraint(points) >= 0`, compiled for many designs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.design.spaces import Box, Space
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.trace import trace
+from fisherjax.errors import DesignError
+from fisherjax.models.calling import attempt, numbers
+from fisherjax.precision import widened
+
+_BLOCK = 256  # designs in one call
+
+
+@dataclass(frozen=True, eq=False)
+class Constraint:
+    traced: Likelihood
+    consts: list[Any]
+    space: Space
+    runs: int
+
+    def _leaves(self, points: np.ndarray) -> list[np.ndarray]:
+        leaves = self.space.leaves(points.reshape(self.runs, -1) if points.ndim == 1 else points)
+        return [leaves[i] for i in self.traced.read]
+
+    def values(self, points: np.ndarray) -> np.ndarray:
+        return np.asarray(_values(self.traced, self.consts, self._leaves(points)))
+
+    def holds(self, points: np.ndarray) -> bool:
+        return bool((self.values(points) >= 0).all())
+
+    def linear(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For a design in a box: the values, and their Jacobian in its coordinates."""
+        assert isinstance(self.space, Box)
+        blocks, values = _jacobian(self.traced, self.consts, self._leaves(flat))
+        J = np.zeros((len(values), flat.size))
+        for place, block in zip(self._leaves(np.arange(flat.size)), blocks, strict=True):
+            J[:, place.ravel()] = np.reshape(block, (len(J), place.size))
+        return np.asarray(values), np.where(np.isfinite(J), J, 0)
+
+    def arranged(self, points: np.ndarray) -> np.ndarray:
+        """Sorted, unless the constraint is better met as they are."""
+        ordered = points[np.argsort(self._keys(points), kind="stable")]
+        shortfalls = [
+            np.nansum(np.minimum(v, 0)) - np.isnan(v).sum()
+            for v in map(self.values, (ordered, points))
+        ]
+        return ordered if shortfalls[0] >= shortfalls[1] else points
+
+    def _keys(self, points: np.ndarray) -> np.ndarray:
+        leaves = self._leaves(points)
+        return leaves[0].reshape(len(points), -1)[:, 0] if leaves else np.zeros(len(points))
+
+    def shortfalls(self, points: np.ndarray, runs: np.ndarray, proposals: np.ndarray) -> np.ndarray:
+        """How far the constraint fails if one of `runs` moves to one of its `proposals`.
+
+        Order does not change a design, so it may also meet the constraint when sorted.
+        """
+        shape = (len(runs), proposals.shape[1])
+        moved = np.repeat(runs, shape[1])
+        proposals = np.broadcast_to(proposals, (*shape, points.shape[1])).reshape(len(moved), -1)
+        found, design = [], self._leaves(points)
+        for first in range(0, len(moved), _BLOCK):
+            i = np.minimum(first + np.arange(_BLOCK), len(moved) - 1)
+            found.append(
+                _shortfalls(self.traced, self.consts, design, moved[i], self._leaves(proposals[i]))
+            )
+        return np.concatenate(found)[: len(moved)].reshape(shape)
+
+
+def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint:
+    def entries(_: jax.Array, *leaves: jax.Array) -> jax.Array:
+        found = attempt("constraint", "constraint(points)", fn, space.data.arguments(leaves)[1])
+        parts = [numbers("constraint", v).ravel() for v in jax.tree.leaves(found) or [found]]
+        return jnp.concatenate([v * 2.0 - 1 if v.dtype == bool else v * 1.0 for v in parts])
+
+    if not callable(fn):
+        raise DesignError(
+            "constraint must be a function of the points that is 0 or more if they are allowed."
+        )
+    working, leaves = np.dtype(float), [space.data.leaves[i] for i in space.data.numeric]
+    types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), widened(v.dtype, working)) for v in leaves]
+    traced, consts = trace(
+        entries, jax.ShapeDtypeStruct((), working), types, 0, [fn], repairs=False
+    )
+    return Constraint(traced, consts, space, runs)
+
+
+@partial(jax.jit, static_argnums=0)
+def _values(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> jax.Array:
+    return traced.program(jnp.zeros(()), *leaves, *consts)[0]
+
+
+@partial(jax.jit, static_argnums=0)
+def _jacobian(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> Any:
+    values = _values(traced, consts, leaves)
+    return jax.jacfwd(partial(_values, traced, consts))(leaves) if leaves else [], values
+
+
+@partial(jax.jit, static_argnums=0)
+def _shortfalls(traced: Likelihood, consts: Any, design: Any, runs: Any, proposals: Any) -> Any:
+    def shortfall(leaves: list[jax.Array]) -> jax.Array:
+        return jnp.nan_to_num(-jnp.minimum(_values(traced, consts, leaves), 0), nan=1e100).sum()
+
+    def one(run: jax.Array, proposal: list[jax.Array]) -> jax.Array:
+        leaves = [leaf.at[run].set(new) for leaf, new in zip(design, proposal, strict=True)]
+        if not leaves or len(leaves[0]) == 1:
+            return shortfall(leaves)
+        order = jnp.argsort(leaves[0].reshape(len(leaves[0]), -1)[:, 0])
+        return jnp.minimum(shortfall(leaves), shortfall([leaf[order] for leaf in leaves]))
+
+    return jax.vmap(one)(runs, proposals)

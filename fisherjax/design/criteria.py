@@ -1,0 +1,150 @@
+"""Losses of a Fisher matrix. They map over batch axes, and work under `jit`, `vmap` and `grad`.
+
+Where the matrix does not determine what a loss is about, the loss is `inf`, or 0 for `E`, and its
+derivative is NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import Array, PyTree, is_traced, namespace, on_host
+from fisherjax.data import read, read_weights
+from fisherjax.engine.jacobians import without_derivative
+from fisherjax.engine.linalg import eigh
+from fisherjax.errors import DesignError
+from fisherjax.matrix.defects import require_covariance
+from fisherjax.matrix.delta import jacobian_at, undetermined
+from fisherjax.matrix.fisher import Fisher
+from fisherjax.matrix.inverse import Inverse, diagonal, invert, log_determinant
+from fisherjax.names import selected
+from fisherjax.precision import widened
+
+Criterion: TypeAlias = Callable[[Fisher], Any]
+
+
+def D(F: Fisher) -> jax.Array:
+    """-log det F: the volume of the confidence ellipsoid."""
+    inverse = _inverse(F)
+    return _unless(inverse.undetermined, np.inf, -log_determinant(on_host(F.matrix), inverse))
+
+
+def A(F: Fisher) -> jax.Array:
+    """trace F⁻¹: the sum of the variances."""
+    inverse = _inverse(F)
+    return _unless(inverse.undetermined, np.inf, diagonal(inverse.generalised).sum(axis=-1))
+
+
+def E(F: Fisher) -> jax.Array:
+    """Minus the least eigenvalue of F. Where that is repeated, the gradient is a subgradient."""
+    inverse = _inverse(F)
+    xp, ok = namespace(inverse), (inverse.finite & ~inverse.indefinite)[..., None, None]
+    # As the largest of the covariance, it keeps its digits whatever the units.
+    largest = eigh(xp.where(ok, inverse.generalised, 0))[0].max(axis=-1)
+    largest = xp.where(largest > 0, largest, 1) + 0 * inverse.pseudo[..., 0, 0]
+    return _unless(inverse.undetermined, 0, -1 / largest)
+
+
+def T(F: Fisher) -> jax.Array:
+    """-trace F. Its optimum is often a single point, which determines little."""
+    return jax.device_put(-diagonal(on_host(_fisher(F).matrix)).sum(axis=-1))
+
+
+@dataclass(frozen=True)
+class Subset:
+    """-log det of the information on `names`, when the other parameters are unknown."""
+
+    names: str | Sequence[str]
+
+    def __call__(self, F: Fisher) -> jax.Array:
+        return D(_fisher(F).marginal(self.names))
+
+    def jacobian(self, F: Fisher) -> Array:
+        if not len(index := selected(self.names, F.names)):
+            raise DesignError("Ds needs one or more names: the parameters that matter.")
+        return np.eye(len(F.names))[index]
+
+
+@dataclass(frozen=True)
+class Variance:
+    """The sum of the variances of the entries of `fn(params)`."""
+
+    fn: Callable[[PyTree], PyTree]
+
+    def __call__(self, F: Fisher) -> jax.Array:
+        inverse, J = _inverse(F), self.jacobian(F)
+        total = ((J @ inverse.generalised) * J).sum(axis=(-2, -1))
+        return _unless(undetermined(J, inverse), np.inf, total)
+
+    def jacobian(self, F: Fisher) -> Array:
+        return jacobian_at(self.fn, F._at).jacobian
+
+
+def Ds(names: str | Sequence[str]) -> Subset:
+    """The loss `D` for these parameters alone. The others are unknown, and may stay so."""
+    if isinstance(names, Fisher):
+        raise DesignError("Ds makes a loss from names: call it as Ds(names)(F).")
+    return Subset(names)
+
+
+def c(fn: Callable[[PyTree], PyTree]) -> Variance:
+    """The variance of `fn(params)` as a loss. The variances of several values are added."""
+    if not callable(fn):
+        raise DesignError(
+            "c takes a function, such as c(lambda params: params['a'] / params['b'])."
+        )
+    return Variance(fn)
+
+
+def I(fn: Callable[[PyTree, PyTree], PyTree], xs: PyTree, weights: Any = None) -> Variance:  # noqa: E743
+    """The mean variance of the prediction `fn(params, x)` over the rows of `xs`, as a loss.
+
+    Args:
+        fn: The prediction for one row.
+        xs: Where predictions will be made, shaped like `x`.
+        weights: How much each row matters. By default, all equally.
+    """
+    if not callable(fn):
+        raise DesignError("I takes a function fn(params, x), and then the rows to predict at.")
+    data = read(None, xs, weights)
+    n = data.count_rows()
+    weights = np.ones(n) if weights is None else read_weights(weights, n)
+    roots = (weights / weights.sum()) ** 0.5
+
+    def predictions(params: PyTree) -> PyTree:
+        def one(root: jax.Array, row: list[jax.Array]) -> PyTree:
+            return jax.tree.map(lambda v: root * v, fn(params, data.arguments(row)[1]))
+
+        rows, working = [data.leaves[i] for i in data.numeric], jnp.result_type(float)
+        return jax.vmap(one)(roots, [v.astype(widened(v.dtype, working)) for v in rows])
+
+    return Variance(predictions)
+
+
+def _fisher(F: Any) -> Fisher:
+    if not isinstance(F, Fisher):
+        raise DesignError(
+            f"A criterion takes a Fisher, not a {type(F).__name__}. Pass the result of "
+            "fj.expected, or wrap an array in fj.Fisher(matrix, names)."
+        )
+    return F
+
+
+def _inverse(F: Fisher) -> Inverse:
+    """Without the warning for a singular matrix, whose loss says so."""
+    inverse = invert(_fisher(F).matrix, F._rounding)
+    require_covariance(F.names, inverse)
+    return inverse
+
+
+def _unless(unknown: Array, limit: float, loss: Array) -> jax.Array:
+    """A zero gradient at the `limit` would look like an optimum."""
+    unknown = unknown.any(axis=-1)
+    value = namespace((unknown, loss)).where(unknown, np.asarray(limit, loss.dtype), loss)
+    if is_traced(loss):
+        value += without_derivative(unknown.ravel(), loss.ravel()).reshape(loss.shape)
+    return jax.device_put(value)

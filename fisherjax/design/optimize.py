@@ -1,0 +1,134 @@
+"""The best experiment on a space."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from fisherjax.arrays import PyTree
+from fisherjax.design.approximate import TIGHT, Certificate, Report, approximate
+from fisherjax.design.constraint import as_constraint
+from fisherjax.design.criteria import Criterion, D
+from fisherjax.design.draws import as_draws
+from fisherjax.design.exact import MANY, exact, require_enough, too_few
+from fisherjax.design.exchange import Search
+from fisherjax.design.result import Design, conclude
+from fisherjax.design.rounding import require_runs
+from fisherjax.design.source import Source, as_source
+from fisherjax.design.spaces import Box, as_space
+from fisherjax.design.starts import feasible_designs
+from fisherjax.design.study import Study, bind
+from fisherjax.errors import DesignError
+from fisherjax.information.expectation.simulation import key_bits
+from fisherjax.matrix.fisher import Fisher
+from fisherjax.models.model import ModelLike, as_model
+from fisherjax.progress import progress_line
+
+
+def optimize(
+    model: ModelLike,
+    params: PyTree,
+    space: Box | PyTree,
+    criterion: Criterion = D,
+    *,
+    runs: int | None = None,
+    existing: Fisher | None = None,
+    constraint: Callable[[PyTree], Any] | None = None,
+    key: jax.Array | None = None,
+    draws: int | None = None,
+    progress: bool | None = None,
+) -> Design:
+    """The design that minimises `criterion` of the expected information, with a bound on how well.
+
+    Args:
+        model: Any model that `fj.expected` takes. For a joint one, a point is a whole data set's x.
+        params: The parameters to design for, or `average(draws)` or `worst_case(draws)`.
+        space: `box(lo, hi)`, or candidates shaped like `x`.
+        criterion: One of the losses in `fj.design`, or any JAX function of a `Fisher`.
+        runs: The number of observations, for an exact design. Without it, the weights sum to 1.
+        existing: Information in hand, which is added to the design's. Without `runs` the design is
+            one observation, so to plan n more, pass `(1 / n) * F`.
+        constraint: With `runs`, a JAX function of all the points, which must be 0 or more in every
+            entry. The model is run only on points of a box whose design meets it.
+        key: It seeds the search for an exact design, and a model that has to be simulated.
+        draws: For such a model, how many responses to simulate at each point: 2,000 by default.
+        progress: Whether to show a progress line. By default, a long search does.
+
+    Raises:
+        DesignError: If no design on the space identifies the model, if the runs are too few, or if
+            the constraint cannot be met.
+        FisherError: As for `expected`, at a point of the space, which is named.
+    """
+    if not callable(criterion):
+        raise DesignError(
+            f"criterion must be a function of a Fisher, such as fj.design.D, not {criterion!r}."
+        )
+    if constraint is not None and runs is None:
+        raise DesignError(
+            "A constraint is on the points of an exact design, so it needs runs. To restrict an "
+            "approximate design, pass the allowed points as candidates."
+        )
+    size, space = 1 if runs is None else require_runs(runs), as_space(space)
+    source = as_source(as_model(model), as_draws(params), space, key, draws)
+    rng = np.random.default_rng(0 if key is None else np.asarray(key_bits(key)))
+    condition = None if constraint is None else as_constraint(constraint, space, size)
+    with progress_line("Searching", progress) as report, np.errstate(all="ignore"):
+        starts = [] if condition is None else feasible_designs(condition, rng)
+        study = bind(source, _sample(source, starts), criterion, existing, size)
+        if runs is not None:
+            require_enough(study)
+
+        def solve(study: Study, report: Report) -> tuple[Any, Any, Certificate | None]:
+            if runs is None:
+                return approximate(study, report)
+            return _exact(Search(study, condition, rng), starts, report)
+
+        if source.draws.worst:
+            study = _against_own_optima(study, solve, report)
+        points, weights, certificate = solve(study, report)
+        if condition is None:
+            order = np.lexsort(points.T[::-1])
+            points, weights = points[order], None if weights is None else weights[order]
+        return conclude(
+            study, condition.arranged(points) if condition else points, weights, certificate
+        )
+
+
+def _sample(source: Source, starts: list[np.ndarray]) -> np.ndarray:
+    space, rowwise = source.space, source.rowwise
+    if not isinstance(space, Box):
+        return np.arange(len(space.columns[0]))[:, None]
+    if starts:
+        return np.unique(np.concatenate(starts), axis=0)
+    count, p = source.draws.thetas.shape
+    most = 300 if rowwise.simulated else 3000 if rowwise.costly else 16_000 // rowwise.rank
+    return space.grid(max(int(most / max(1, count / 16) ** 0.75), 20 * p, 100))
+
+
+def _exact(search: Search, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
+    study, guide = search.study, None
+    if not (starts and isinstance(study.source.space, Box)):
+        guide = approximate(study, report, TIGHT if study.runs > MANY else 1e-4)
+    return exact(search, guide, starts, report), None, guide and guide.certificate
+
+
+def _against_own_optima(study: Study, solve: Callable[..., Any], report: Report) -> Study:
+    if not study.objective.scales:
+        raise DesignError(
+            "The worst case compares efficiencies, so its criterion must change as a power or a "
+            "logarithm of the amount of data, as a variance or a log-determinant does. Use average."
+        )
+    count, optima = len(study.A), []
+    for k in range(count):
+        own = study.for_draw(k)
+        points, weights, _ = solve(own, lambda _, k=k: report(f"draw {k + 1} of {count}"))
+        M = own.information(own.roots(points), 1 / study.runs if weights is None else weights)
+        optima.append(own.objective.exactly(M))
+    if not np.isfinite(optima).all():
+        raise too_few(study, "were not determined by any design that was found")
+    weights = np.full(count, 1 / count)
+    return replace(
+        study, objective=replace(study.objective, weights=weights, optima=np.array(optima))
+    )

@@ -1,0 +1,122 @@
+"""The information at the points of a space, for each draw of the parameters: right, or refused."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from fisherjax.design.draws import Draws
+from fisherjax.design.spaces import Box, Space
+from fisherjax.engine.sizes import require_room
+from fisherjax.errors import DesignError, FisherError, ModelError, ParameterError, listing
+from fisherjax.information.expected import expected
+from fisherjax.information.problem import Given
+from fisherjax.information.rowwise import Rowwise
+from fisherjax.models.model import Joint, Model
+
+_CHECKED = 32  # rows in a check, always as many so that it compiles once
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    model: Model
+    draws: Draws
+    space: Space
+    rowwise: Rowwise
+    simulation: dict[str, Any]
+    absent: np.ndarray  # the parameters that cancel out
+
+    def roots(self, points: np.ndarray) -> np.ndarray:
+        """(draws, points, rank, p)."""
+        return self._roots(points)[0]
+
+    def _roots(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        A, refused, doubtful = self.rowwise.roots(self.draws.thetas, self.space.leaves(points))
+        if refused.any():
+            k = int(np.argmax(refused.any(axis=1)))
+            self._explain(k, points[refused[k]])
+        return A * ~self.absent if self.absent.any() else A, doubtful
+
+    def slopes(self, points: np.ndarray, U: np.ndarray, shares: np.ndarray) -> np.ndarray | None:
+        leaves = self.space.leaves(points)
+        found = self.rowwise.slopes(self.draws.thetas, leaves, U, shares)
+        return (
+            None
+            if found is None
+            else np.hstack([slope.reshape(len(points), -1) for slope in found])
+        )
+
+    def checked(self, points: np.ndarray) -> tuple["Source", np.ndarray]:
+        """The roots, after the slower checks of `expected` on the points that matter most."""
+        K, p = self.draws.thetas.shape
+        remedy = "Pass fewer candidates or fewer draws."
+        require_room(K * len(points) * self.rowwise.rank, p, np.dtype(float), 4, remedy)
+        A, doubtful = self._roots(points)
+        k = int(np.argmax(doubtful.any(axis=1)))
+        spread = np.linspace(0, len(points) - 1, _CHECKED).astype(int)
+        index = np.resize(
+            np.append(np.flatnonzero(doubtful[k])[:: 1 + doubtful[k].sum() // 16], spread[::2]),
+            _CHECKED,
+        )
+        absent = self._cancelled(k, points[index])
+        for i in np.flatnonzero(absent):  # it must cancel where it seems most informative, too
+            index[0] = np.argmax(abs(A[k, ..., i]).max(axis=-1))
+            absent[i] = self._cancelled(k, points[index])[i]
+        return (replace(self, absent=absent), A * ~absent) if absent.any() else (self, A)
+
+    def confirm(self, points: np.ndarray) -> None:
+        """The slower checks, on a design, if its derivatives may be wrong."""
+        doubtful = self._roots(points)[1]
+        if doubtful.any():
+            k = int(np.argmax(doubtful.any(axis=1)))
+            self._cancelled(k, np.resize(points[doubtful[k]], (_CHECKED, points.shape[1])))
+
+    def _cancelled(self, k: int, points: np.ndarray) -> np.ndarray:
+        try:
+            return self.rowwise.cancelled(self.draws.thetas[k], self.space.leaves(points))
+        except FisherError as error:
+            if not len(error.rows):
+                raise
+            self._explain(k, points[error.rows])
+
+    def _explain(self, k: int, points: np.ndarray) -> NoReturn:
+        """Raise what `expected` raises at these points."""
+        space, joint = self.space, isinstance(self.model, Joint)
+        where = [] if self.draws.single else [f"draw {k}"]
+        x, weights = space.x(points[:1]), None
+        if isinstance(space, Box):
+            where.append(f"the point {space.describe(points[0])} of the box")
+        elif joint:
+            where.append(f"candidate {points[0, 0]}")
+        else:  # so that the message counts rows as the user does
+            x, weights = space.given, np.isin(np.arange(len(space.columns[0])), points) * 1.0
+        x = jax.tree.map(lambda leaf: leaf[0], x) if joint else x
+        place = f"At {' and '.join(where)}: " if where else ""
+        try:
+            expected(self.model, self.draws.params(k), x, weights=weights, **self.simulation)
+        except FisherError as error:
+            raise type(error)(f"{place}{error}", error.rows) from error
+        raise ModelError(
+            f"{place}The information overflows, or has no derivative. Narrow the space to where "
+            "the model is finite and smooth."
+        )
+
+    def for_draw(self, k: int) -> "Source":
+        draws = Draws(self.draws.thetas[k : k + 1], self.draws.layout, np.ones(1))
+        return replace(self, draws=draws)
+
+
+def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int | None) -> Source:
+    theta, data, joint = draws.thetas[0], space.data, isinstance(model, Joint)
+    if not np.isfinite(theta).all():
+        names = [draws.layout.names[i] for i in np.flatnonzero(~np.isfinite(theta))]
+        raise ParameterError(f"The value of {listing(names)} is not finite. Pass finite values.")
+    if joint:
+        data = data.holding([data.leaves[i][0] for i in data.numeric])
+    simulation = {"key": key, "draws": 2000 if samples is None else samples}
+    given = Given(theta, draws.layout, data, 1, None, joint)
+    rowwise = Rowwise(model, given, len(draws.thetas) > 1, **simulation)
+    if rowwise.is_traced:
+        raise DesignError("The search for a design runs outside jit, vmap and grad.")
+    return Source(model, draws, space, rowwise, simulation, np.zeros(len(theta), bool))

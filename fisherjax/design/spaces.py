@@ -1,0 +1,178 @@
+"""Where an experiment can be run. A point is a vector: its coordinates, or its candidate's row."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, TypeAlias
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from fisherjax.arrays import PyTree, Unusable, as_arrays, is_traced
+from fisherjax.data import Data, read
+from fisherjax.errors import DesignError, listing
+from fisherjax.parameters import Layout, ravel, split
+
+
+@dataclass(frozen=True, eq=False)
+class Box:
+    """From `box`."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+    layout: Layout
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        """The coordinates that have room to move."""
+        return np.flatnonzero(self.hi > self.lo)
+
+    @cached_property
+    def width(self) -> np.ndarray:
+        return np.where(self.hi > self.lo, self.hi - self.lo, 1)
+
+    @cached_property
+    def data(self) -> Data:
+        return read(None, self.x(self.lo[None]))
+
+    def leaves(self, points: np.ndarray) -> list[np.ndarray]:
+        return split(points, [shape for shape in self.layout.shapes if shape is not None])
+
+    def x(self, points: np.ndarray) -> PyTree:
+        return self.layout.holding(self.leaves(points))
+
+    def describe(self, point: np.ndarray) -> str:
+        return listing(
+            [f"{name} = {v:.8g}" for name, v in zip(self.layout.names, point, strict=True)], 12
+        )
+
+    def draw(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        """Random points, with a share of their coordinates at and near the `anchors`."""
+        size = (*shape, len(self.lo))
+        anchor = np.take_along_axis(
+            self.anchors.T, rng.integers(3, size=size).reshape(-1, size[-1]).T, 1
+        ).T.reshape(size)
+        uniform, kind = self.lo + (self.hi - self.lo) * rng.random(size), rng.random(size)
+        near = anchor + (uniform - anchor) * 10 ** (-4 * rng.random(size))
+        return self.clip(np.select([kind < 0.15, kind < 0.45], [anchor, near], uniform))
+
+    @cached_property
+    def anchors(self) -> np.ndarray:
+        """The ends, and 0 or else the centre. Models often have their finest structure near them."""
+        inside = (self.lo < 0) & (self.hi > 0)
+        return np.stack([self.lo, np.where(inside, 0, (self.lo + self.hi) / 2), self.hi])
+
+    def clip(self, points: np.ndarray) -> np.ndarray:
+        return np.clip(points, self.lo, self.hi)
+
+    def grid(self, most: int) -> np.ndarray:
+        """About `most` points that cover the box, the same ones every time."""
+        d, rng = max(len(self.free), 1), np.random.default_rng(0)
+        count = min(int(most ** (1 / d) + 1e-9), 2001 if d == 1 else 101)
+        count -= count > 2 and count % 2 == 0  # so that the centre is a level
+        if count > 1:
+            steps = np.array(list(product(np.linspace(0, 1, count), repeat=d)))
+        else:
+            steps = rng.integers(2, size=(most // 2, d))
+        unit = np.zeros((len(steps), len(self.lo)))
+        unit[:, self.free] = steps[:, : len(self.free)]
+        parts = [(1 - unit) * self.lo + unit * self.hi]
+        if d == 1:
+            decades = [
+                np.logspace(-9 if 0 in a[self.free] else -5, -1, count // 16 + 8)
+                for a in self.anchors
+            ]
+            for anchor, offsets in zip(self.anchors, decades, strict=True):
+                parts.append(anchor + np.outer([0, *offsets, *-offsets], self.hi - self.lo))
+        else:
+            parts.append(self.draw(rng, most // 4))
+            levels = rng.integers(3, size=(most // 4 * (count < 3), len(self.lo)))
+            parts.append(np.take_along_axis(self.anchors, levels, 0))
+        return np.unique(self.clip(np.concatenate(parts)), axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    given: PyTree
+    data: Data
+
+    def leaves(self, points: np.ndarray) -> list[np.ndarray]:
+        return [leaf.take(points[..., 0], axis=0) for leaf in self.columns]
+
+    @cached_property
+    def columns(self) -> list[np.ndarray]:
+        return [np.asarray(self.data.leaves[i]) for i in self.data.numeric]
+
+    def x(self, points: np.ndarray) -> PyTree:
+        """A data frame stays one, with the columns that the model does not read."""
+
+        def rows(leaf: Any) -> Any:
+            frame = nw.from_native(leaf, pass_through=True)
+            if isinstance(frame, nw.DataFrame):
+                return frame[points[:, 0]].to_native()
+            array = as_arrays(leaf)
+            return np.asarray(array if hasattr(array, "shape") else leaf)[points[:, 0]]
+
+        def is_list_of_rows(node: Any) -> bool:
+            return type(node) is list and isinstance(as_arrays(node), np.ndarray | Unusable)
+
+        return jax.tree.map(rows, self.given, is_leaf=is_list_of_rows)
+
+    def draw(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
+        return rng.integers(len(self.columns[0]), size=(*shape, 1))
+
+
+Space: TypeAlias = Box | Candidates
+
+
+def box(lo: PyTree, hi: PyTree) -> Box:
+    """Every point from `lo` to `hi`, ends included.
+
+    Args:
+        lo: Shaped like one row of `x`: a number, an array, or a pytree of them.
+        hi: Likewise. Where it equals `lo`, that coordinate is held, as an intercept's 1 is.
+    """
+    try:
+        ends = jax.tree.map(
+            lambda a, b: np.array(np.broadcast_arrays(a, b), float), as_arrays(lo), as_arrays(hi)
+        )
+    except (TypeError, ValueError) as error:
+        raise DesignError(
+            "The ends of a box must be plain real numbers, both shaped like one row of x. For "
+            "levels or labels, pass candidates in place of a box."
+        ) from error
+    if not sum(end.size for end in jax.tree.leaves(ends)):
+        raise DesignError("The box has no coordinates. Pass ends such as box(0, 1).")
+    (lo, layout), (hi, _) = (
+        ravel(jax.tree.map(lambda end, i=i: end[i], ends), np.dtype(float), "x") for i in (0, 1)
+    )
+    if len(bad := np.flatnonzero(~((lo <= hi) & np.isfinite(lo) & np.isfinite(hi)))):
+        raise DesignError(
+            "A box needs finite ends with lo <= hi, but "
+            f"{listing([f'{layout.names[i]} runs from {lo[i]:g} to {hi[i]:g}' for i in bad])}."
+        )
+    return Box(np.asarray(lo), np.asarray(hi), layout)
+
+
+def coordinates(space: Space, points: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """The names of the numbers in a row of x, and their values at these points."""
+    leaves, labels = space.leaves(points), [space.data.labels[i] for i in space.data.numeric]
+    layout = Layout(None, tuple(labels), tuple(leaf.shape[1:] for leaf in leaves), ())
+    values = np.hstack([leaf.reshape(len(points), -1).real.astype(float) for leaf in leaves])
+    return [name.removeprefix("x.") for name in layout.names], values
+
+
+def as_space(space: Any) -> Space:
+    if isinstance(space, Box):
+        return space
+    if is_traced(space):
+        raise DesignError("The search for a design runs outside jit, vmap and grad.")
+    data = read(None, space)
+    if not data.numeric or any(not leaf.shape for leaf in data.leaves):
+        raise DesignError(
+            "The space is fj.design.box(lo, hi), or candidates shaped like x, with numbers on a "
+            "leading axis. A pair such as (0, 1) is neither."
+        )
+    data.count_rows()
+    return Candidates(space, data)

@@ -1,0 +1,50 @@
+"""Random designs that meet a constraint, found without running the model."""
+
+import numpy as np
+
+from fisherjax.design.constraint import Constraint
+from fisherjax.design.exchange import Lines
+from fisherjax.design.feasible import Region
+from fisherjax.design.spaces import Box
+from fisherjax.errors import DesignError
+
+_ATTEMPTS = 24
+
+
+def feasible_designs(constraint: Constraint, rng: np.random.Generator) -> list[np.ndarray]:
+    """Refuses the constraint if none is found."""
+    found = [_attempt(constraint, rng) for _ in range(_ATTEMPTS)]
+    if designs := [points for points in found if constraint.holds(points)]:
+        return designs
+    values = max((np.nan_to_num(constraint.values(v), nan=-np.inf) for v in found), key=np.min)
+    entry = f"entry {values.argmin()} of the constraint" if len(values) > 1 else "the constraint"
+    raise DesignError(
+        f"The constraint is infeasible: no design of {constraint.runs:,} runs was found that meets "
+        f"it. At best, {entry} is {values.min():.6g}, and it must be 0 or more. Loosen it, widen "
+        "the space or use fewer runs. Give an equality a tolerance."
+    )
+
+
+def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
+    space, n = constraint.space, constraint.runs
+    points = constraint.arranged(space.draw(rng, n))
+    d, shortfall = len(space.free) if isinstance(space, Box) else 1, np.inf
+    for _ in range(30 if d else 0):
+        if isinstance(space, Box) and not constraint.holds(points):
+            region = Region(*(np.tile(v, n) for v in (space.lo, space.hi, space.width)), constraint)
+            found = region.nearest(points.ravel())
+            points = points if found is None else found.reshape(n, -1)
+        # Ties are broken at random, so a design that is already feasible leaves the boundary.
+        before = shortfall
+        for run in rng.permutation(np.tile(np.arange(n), min(d, 1 + 16 // n)))[:, None]:
+            if isinstance(space, Box):
+                proposals = Lines(space, True).propose(points[run], rng)[0]
+            else:
+                proposals = space.draw(rng, 255)
+            proposals = rng.permutation(np.vstack([proposals, points[run]]))
+            found = constraint.shortfalls(points, run, proposals[None])[0]
+            points[run], shortfall = proposals[found.argmin()], found.min()
+        points = constraint.arranged(points)
+        if shortfall == 0 or (shortfall >= before and rng.random() < 0.3):
+            break
+    return points

@@ -1,0 +1,107 @@
+"""The fewest points that make the same design: drop, merge, and eliminate."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fisherjax.design.spaces import Box
+from fisherjax.design.study import Study
+from fisherjax.design.weights import weigh
+from fisherjax.design.whitening import null_projector
+
+Support = tuple[np.ndarray, np.ndarray]
+
+
+def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
+    """Each change stands only if it costs no efficiency."""
+    objective, on_box = study.objective, isinstance(study.source.space, Box)
+    A = study.roots(points)
+    target = objective.exactly(study.information(A, w))
+    target -= 30 * max(tolerance, study.whitening.noise)
+
+    def settled(points: np.ndarray, w: np.ndarray) -> Support | None:
+        A, w = study.roots(points), w / w.sum()
+        M = study.information(A, w)
+        if not objective.exactly(M) > target - 1e-2:
+            return None
+        completed = replace(study, base=study.base + null_projector(M))
+        gap = 1e-7 if objective.smooth else 1e-4
+        options = w, weigh(completed, A, w, gap, tolerance).weights
+        values = [objective.exactly(study.information(A, each)) for each in options]
+        return (points, options[values[1] > values[0] - 1e-12]) if max(values) >= target else None
+
+    def pruned(points: np.ndarray, w: np.ndarray) -> Support:
+        for floor in (1e-3, 1e-5, 1e-7, 1e-9)[0 if study.delicate else 2 :]:
+            heavy = w > floor * w.max()
+            for gap in [1e-2, 1e-7][not study.delicate :] * on_box:
+                joined = merged(study, points[heavy], w[heavy], gap)
+                if not np.array_equal(joined[0], points[heavy]) and (found := settled(*joined)):
+                    return found
+            if heavy.all():
+                break
+            if found := settled(points[heavy], w[heavy]):
+                return found
+        return points, w
+
+    points, w = pruned(points, w)
+    A = study.roots(points)
+    rows = (A.mT @ A).transpose(1, 0, 2, 3).reshape(len(w), -1)
+    # Weights can move freely where the criterion is flat, and surely where the matrix stays.
+    M = study.information(A, w)
+    flat = objective.tangent(M + null_projector(M), 1e-3)[1]
+    for gram in [lambda: flat(A)] * study.delicate + [lambda: rows @ rows.T]:
+        if (fewer := _eliminated(gram(), w)).all():
+            break
+        if found := settled(points[fewer > 0], fewer[fewer > 0]):
+            return pruned(*found)
+    return points, w
+
+
+def _eliminated(gram: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Carathéodory's: move the weights in the null space of `gram` until some of them vanish."""
+    gram = gram + (gram.diagonal().mean() or 1)  # their sum stays too
+    scale = gram.diagonal() ** -0.5
+    values, V = np.linalg.eigh(gram * scale * scale[:, None])
+    null, w = (V[:, values < 1e-13 * values[-1]] * scale[:, None]).T, w.copy()
+    while len(null):
+        step, null = null[0], null[1:]
+        i = np.argmax(np.where(w > 0, abs(step) / w, 0))
+        w -= w[i] / step[i] * step
+        null -= np.outer(null[:, i] / step[i], step)
+        w[i] = null[:, i] = 0
+    return np.where(w > 1e-14, w, 0)
+
+
+def merged(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
+    """Neighbours become their centroid, if that has their mean information within `tolerance`."""
+    box = study.source.space
+    assert isinstance(box, Box)
+
+    def information(points: np.ndarray) -> np.ndarray:
+        A = study.roots(points)
+        return (A.mT @ A).transpose(1, 0, 2, 3).reshape(len(points), -1)
+
+    def is_near(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarray:
+        return abs(found - wanted).max(axis=1) <= tolerance * abs(wanted).max(axis=1)
+
+    points, w, each = points.copy(), w.copy(), information(points)
+    while len(w) > 1:
+        distances = sum(abs(v - v[:, None]) for v in (points / box.width).T)
+        a, b = np.arange(len(w)), np.argmin(distances + np.diag(np.full(len(w), np.inf)), axis=1)
+        share = (w[b] / (w[a] + w[b]))[:, None]
+        centroids = box.clip(points + share * (points[b] - points))
+        found, taken = information(centroids), np.zeros(len(w), bool)
+        alike = is_near(found, each + share * (each[b] - each), tolerance)
+        # A point of little weight passes that test beside anything.
+        alike &= is_near(each[b], each, 0.7)
+        for i in sorted(np.flatnonzero(alike), key=lambda i: distances[i, b[i]]):
+            if not (taken[i] or taken[j := b[i]]):
+                points[i], each[i], w[i], w[j] = centroids[i], found[i], w[i] + w[j], 0
+                taken[[i, j]] = True
+        if not taken.any():
+            break
+        points, w, each = points[w > 0], w[w > 0], each[w > 0]
+    snapped = points
+    for anchor in box.anchors:
+        snapped = np.where(abs(points - anchor) < 1e-7 * box.width, anchor, snapped)
+    return np.where(is_near(information(snapped), each, 1e-6)[:, None], snapped, points), w
