@@ -11,10 +11,11 @@ from fisherjax.design.polish import polish
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
 from fisherjax.design.support import merged, minimal
-from fisherjax.design.weights import SOFTEST, Weighed, weigh
+from fisherjax.design.weights import RIDGE, Weighed, weigh
 
 Report = Callable[[str], None]
 TIGHT = 1e-10
+_GRID = 1e-5  # the first solution on a box is only as good as its grid
 
 
 class Certificate(NamedTuple):
@@ -40,15 +41,15 @@ def approximate(study: Study, report: Report, tolerance: float = TIGHT) -> Appro
     """Only at the default `tolerance` is the support made minimal."""
     space, tidy = study.source.space, tolerance == TIGHT
     on_box = isinstance(space, Box) and len(space.free) > 0
-    tolerance = max(tolerance, 0 if study.objective.smooth else SOFTEST)
+    tolerance = max(tolerance, study.objective.precision)
     index = _spanning(study)
-    loose = max(tolerance, 1e-5 * on_box)
+    loose = max(tolerance, _GRID * on_box)
     index, found, d = _on_pool(study, study.A, index, np.ones(len(index)), 1, loose, report)
     design = Approximate(
         study.points[index], found.weights, Certificate(*found[1:3], study.points, d)
     )
     if on_box:
-        design = _on_box(study, design, max(tolerance, study.whitening.noise), report)
+        design = _on_box(study, index, design, max(tolerance, study.whitening.noise), report)
     if not tidy:
         return design
     return Approximate(
@@ -72,7 +73,7 @@ def _spanning(study: Study) -> np.ndarray:
 def _highest(d: np.ndarray, level: float, p: int) -> np.ndarray:
     """The points highest above `level`, and lower ones too, since the highest may be one peak."""
     above = np.flatnonzero(d > level)
-    if len(above) <= (count := 8 * max(p, 3)):
+    if len(above) <= (count := 4 * max(p, 6)):
         return above
     top = above[np.argpartition(-d[above], count)[:count]]
     top = top[np.argsort(-d[top])[: count * 3 // 4]]
@@ -89,61 +90,72 @@ def _on_pool(
     report: Report,
 ) -> tuple[np.ndarray, Weighed, np.ndarray]:
     """The working set, its weights, and the sensitivity of all the points with roots `A`."""
-    for remaining in range(100, -1, -1):
-        inner = max(tolerance, min(gap / 20, gap**2))
+    inner, least, stalls = np.inf, np.inf, 0
+    while True:
+        inner = max(tolerance, min(inner, gap / 20, gap**2))
         found = weigh(study, A[:, index], w, gap, inner)
-        d, unit = found.tangent.at(A), max(abs(found.level), 1e-300)
-        gap = (d.max() - found.level) / unit
-        report(f"efficiency above {1 / (1 + max(gap, 0) + found.soft):.7f}")
-        level = max(
-            found.level + unit * tolerance, d[index].max() if inner == tolerance else -np.inf
-        )
+        d, unit, w = found.tangent.at(A), max(abs(found.level), 1e-300), found.weights
+        gap, top = (d.max() - found.level) / unit, d[index].max()
+        report(f"efficiency above {1 / (1 + gap + found.soft):.7f}")
+        level = max(found.level + unit * tolerance, top if inner == tolerance else -np.inf)
         new = np.setdiff1d(_highest(d, level, A.shape[-1]), index)
-        if not remaining or (inner == tolerance and not len(new)):
-            break
-        w, slack = found.weights, (d[index].max() - d[index]) / unit
-        if study.delicate:
-            keep = np.argsort(-w)[: max(300, 2 * (w > slack).sum())]
-        else:
+        least, stalls = min(least, gap), 0 if gap < 0.9 * least else stalls + 1
+        if stalls > 12 or (inner == tolerance and not len(new)):
+            return index, found, d
+        # Points leave only after progress, so that the same ones cannot come and go for ever.
+        keep, slack = np.arange(len(w)), (top - d[index]) / unit
+        if not stalls and study.delicate:
+            keep = np.argsort(-w)[: max(150, 2 * (w > slack).sum())]
+        elif not stalls:
             keep = np.flatnonzero(w * len(w) > np.minimum(slack, 0.1))
-        gap = max(gap, found.soft) if len(new) else min(inner, tolerance**0.5)
+        gap = max(gap, found.soft) if len(new) else min(inner, tolerance**0.5 / 2)
         index, w = np.append(index[keep], new), np.append(w[keep], 0 * new)
-    return index, found, d
 
 
-def _on_box(study: Study, design: Approximate, tolerance: float, report: Report) -> Approximate:
-    """Move the support by gradient, and climb the sensitivity from all over the box."""
-    points, w, certificate = design
-    pool, A, stalls = study.points, study.A, 0
-    for turn in range(40 if tolerance < 1e-5 else 3):
-        starts = np.concatenate(
-            [points[w > 1e-3 * w.max()], hills(study, certificate.sensitivity[: len(study.points)])]
-        )
-        peaks, heights = climb(study, certificate.tangent, starts)
-        checked = np.concatenate([pool, peaks]), np.append(certificate.sensitivity, heights)
-        certificate = Certificate(*certificate[:2], *checked)
-        stalls = stalls + 1 if turn and certificate.excess >= design.certificate.excess else 0
-        if not stalls:
-            design = Approximate(points, w, certificate)
-        if (
-            stalls > 5
-            or (turn and certificate.excess < 10 * tolerance)
-            or turn == (39 if tolerance < 1e-5 else 2)
-        ):
+def _with_peaks(study: Study, certificate: Certificate, support: np.ndarray) -> Certificate:
+    tangent, level, points, d = certificate
+    starts = np.vstack([support, hills(study, d[: len(study.points)])])
+    peaks, heights = climb(study, tangent, starts)
+    return Certificate(tangent, level, np.vstack([points, peaks]), np.append(d, heights))
+
+
+def own_certificate(study: Study, points: np.ndarray) -> Certificate:
+    """From the tangent at an exact design."""
+    A, space = study.roots(points), study.source.space
+    tangent = study.objective.tangent(study.information(A, 1 / len(points), RIDGE), 0)[0]
+    found = Certificate(tangent, tangent.at(A).mean(), study.points, tangent.at(study.A))
+    return (
+        _with_peaks(study, found, points) if isinstance(space, Box) and len(space.free) else found
+    )
+
+
+def _on_box(
+    study: Study, index: np.ndarray, best: Approximate, tolerance: float, report: Report
+) -> Approximate:
+    """Climb the sensitivity from all over the box, and add its peaks to the grid."""
+    (points, w, on_pool), A, stalls, rough = best, study.A, 0, tolerance > 1e-5
+    for turn in range(turns := 3 if rough else 40):
+        pool, certificate = on_pool.points, _with_peaks(study, on_pool, points[w > 1e-3 * w.max()])
+        least = best.certificate.excess if turn else np.inf
+        best = Approximate(points, w, certificate) if certificate.excess < least else best
+        stalls += certificate.excess > 0.8 * least
+        done = certificate.excess < 10 * tolerance and (turn or rough)
+        if done or stalls > (2 if least < 1e-7 else 6) or turn == turns - 1:
             break
-        new = np.unique(peaks[heights > certificate.level], axis=0)
-        if study.delicate:  # whose dual needs points on both sides of each peak
-            new, w = np.concatenate([points, new]), np.append(w, np.zeros(len(new)))
-            index = len(pool) + np.arange(len(new))
-        else:
+        level = on_pool.sensitivity.max() + tolerance * abs(on_pool.level)
+        new = np.unique(certificate.points[certificate.sensitivity > level], axis=0)
+        gap = max(certificate.excess, 0 if turn else _GRID)
+        # A delicate dual needs its points on both sides of each peak.
+        if certificate.excess > on_pool.excess + 10 * tolerance and not study.delicate:
             heavy = w > 1e-6 * w.max()
-            points, w = polish(
-                study, *merged(study, points[heavy], w[heavy], 1e-2), free_weights=True
-            )
+            points, w = merged(study, points[heavy], w[heavy], 1e-2)
+            points, w = polish(study, points, w, free_weights=True, tolerance=tolerance * 1e-5)
             points, w = merged(study, points[w > 0], w[w > 0], 1e-7)
-            index, new = len(pool) + np.arange(len(points)), np.concatenate([points, new])
-        pool, A = np.concatenate([pool, new]), np.concatenate([A, study.roots(new)], axis=1)
-        gap = certificate.excess if study.delicate else 1e-6
+            index, new = len(pool) + np.arange(len(w)), np.vstack([points, new])
+        else:
+            index, w = np.append(index, len(pool) + np.arange(len(new))), np.pad(w, (0, len(new)))
+        if len(new):
+            pool, A = np.vstack([pool, new]), np.concatenate([A, study.roots(new)], axis=1)
         index, found, d = _on_pool(study, A, index, w, gap, tolerance, report)
-        points, w, certificate = pool[index], found.weights, Certificate(*found[1:3], pool, d)
-    return design
+        points, w, on_pool = pool[index], found.weights, Certificate(*found[1:3], pool, d)
+    return best

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.arrays import nan_unless
 from fisherjax.design.criteria import Criterion
 from fisherjax.design.objective import Curvature, Objective, Tangent
 from fisherjax.design.whitening import Whitening
@@ -39,6 +40,11 @@ class Custom(Objective):
     @property
     def smooth(self) -> bool:
         return super().smooth and _program(self.traced).ops == self.traced.program.ops
+
+    @property
+    def precision(self) -> float:
+        """The function may invert a matrix whose least eigenvalue is about this."""
+        return 1e-8
 
     @property
     def scales(self) -> bool:
@@ -111,17 +117,17 @@ class Custom(Objective):
 
     def each_tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, Curvature]:
         loss, gradient, _ = self.derivatives(M, soft)
-        if not np.isfinite(gradient).all():
-            raise np.linalg.LinAlgError("The criterion has no derivative at this design.")
         fall = self.fall + self.degree * (self.start - loss)
-        shares, U = np.linalg.eigh(-gradient / fall[:, None, None])
-        tangent = Tangent(self._from_loss(loss), U, shares)
+        finite = np.isfinite(gradient := -gradient / fall[:, None, None]).all()
+        shares, U = np.linalg.eigh(np.where(finite, gradient, 0))
+        tangent = Tangent(self._from_loss(loss), U, nan_unless(finite, shares))
 
         def curvature(A: np.ndarray, weights: np.ndarray) -> np.ndarray:
             information, m = A.mT @ A, A.shape[1]
             blocks = np.minimum(np.arange(-(-m // _BLOCK) * _BLOCK), m - 1).reshape(-1, _BLOCK)
             along = np.hstack([self.derivatives(M, soft, information[:, i])[2] for i in blocks])
-            along = np.nan_to_num(along[:, :m] * (weights / fall)[:, None, None, None])
+            along = np.where(np.isfinite(along), along, 0)[:, :m]
+            along *= (weights / fall)[:, None, None, None]
             slopes = tangent.by_draw(A)
             H = np.tensordot(information, along, ([0, 2, 3], [0, 2, 3]))
             values, V = np.linalg.eigh((H + H.T) / 2 + self.degree * (weights * slopes.T) @ slopes)
@@ -150,10 +156,11 @@ def as_custom(criterion: Criterion, F: Fisher, whitening: Whitening, weights: np
     found = Custom(
         weights, 0, None, traced, consts, whitening.R, params, ones, ones, weights, False
     )
-    identity, sizes = np.broadcast_to(np.eye(p), whitening.R.shape), np.array([1, 16, 1 / 16])
-    losses, gradients, _ = zip(*(found.derivatives(t * identity, 0) for t in sizes), strict=True)
-    falls = -sizes[:, None] * np.trace(np.array(gradients), axis1=-2, axis2=-1)
-    steepness = np.linalg.norm(gradients[0], axis=(1, 2))
+    identity = np.broadcast_to(np.eye(p), whitening.R.shape)
+    other = identity * np.geomspace(0.5, 2, p) + 0.3 / p
+    probes = [identity, 16 * identity, identity / 16, other]
+    losses, gradients, _ = map(np.array, zip(*(found.derivatives(M, 0) for M in probes), strict=True))
+    falls, steepness = -(gradients * probes).sum(axis=(2, 3)), np.linalg.norm(gradients[0], axis=(1, 2))
     if not (np.isfinite(losses[0]) & np.isfinite(steepness) & (steepness > 0)).all():
         whitening.require_determined(identity, F.names)
         raise DesignError(
@@ -163,9 +170,10 @@ def as_custom(criterion: Criterion, F: Fisher, whitening: Whitening, weights: np
         )
     if not (falls[0] > 1e-6 * steepness).all():  # more data do not help: there is no efficiency
         return replace(found, start=losses[0], fall=ones * steepness.max())
-    degrees = np.log(falls[1:] / falls[0]) / np.log(sizes[1:, None])
-    is_power = bool(np.ptp(degrees) < 1e-5)
-    degree, shares = round(float(degrees.mean()), 5) if is_power else 0, weights * falls[0]
+    degree = round(float(np.log(falls[1] / falls[0]).mean() / np.log(16)), 6)
+    implied = falls[0] + degree * (losses[0] - losses)
+    is_power = bool((abs(falls - implied) < 1e-4 * falls[0] + 1e-4 * falls).all())
+    degree, shares = degree if is_power else 0, weights * falls[0]
     return replace(
         found,
         weights=shares / shares.sum(),

@@ -1,7 +1,8 @@
 """Exact designs: exchanges from many starts, and on a box, a polish by gradient."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -44,69 +45,83 @@ def exact(
 ) -> np.ndarray:
     """`guide` is the approximate optimum, if there is one. `starts` meet the constraint."""
     study, space, n = search.study, search.study.source.space, search.study.runs
-    fixed, ceiling = study.points[:0], np.inf
+    fixed = study.points[:0]
     if guide is not None and search.constraint is None:
-        counts, certificate = (
-            apportion(guide.weights * (guide.weights > 1e-3 / n), n),
-            guide.certificate,
+        counts = apportion(
+            guide.weights * (guide.weights > 1e-3 * min(1 / n, guide.weights.max())), n
         )
-        ceiling = certificate.tangent.value + certificate.excess * certificate.level
         kept = np.maximum(counts - 2, 0) * (n > MANY)
         fixed, starts = guide.points.repeat(kept, 0), [guide.points.repeat(counts - kept, 0)]
-        if kept.any():
-            base = study.information(study.roots(guide.points), kept / n)
-            search = replace(search, study=replace(study, base=base))
-        n -= len(fixed)
+        base = study.information(study.roots(guide.points), kept / n)
+        search = replace(search, study=replace(study, base=base))
+    restarts, found = _Restarts(search, starts, report), []
+    if guide is not None:
+        pool, patience = _pool(search, guide), restarts.patience
+        # On a fine grid, designs that will polish to one optimum differ a little.
+        alike = 1e-3 if isinstance(space, Box) and len(space.free) < 4 else 1e-6
+        found = restarts.run(
+            lambda start: search.exchange(start, pool, patience), 16, 4, pool.points, alike
+        )
+    if isinstance(space, Box) and len(space.free):
+        return np.concatenate([fixed, _on_box(restarts, space, found)])
+    return np.concatenate([fixed, _against_all(search, found[0]) if found else starts[0]])
 
-    def start(i: int, pool: np.ndarray | None = None) -> np.ndarray:
-        if i < len(starts) or search.constraint is not None:
-            return starts[i % len(starts)]
-        return space.draw(search.rng, n) if pool is None else search.rng.choice(pool, n)
 
-    def repeat(attempt: Callable[[int], Found], least: int, work: float) -> list[Found]:
-        """Until the best has been reached several times, or no design can be better."""
-        found: list[Found] = []
-        limit = search.work + work
-        while len(found) < 100:
-            found = sorted([*found, attempt(len(found))], key=lambda each: -each[0])
-            report(f"best of {len(found)} starts")
-            hits = sum(value >= found[0][0] - 1e-6 for value, _ in found)
-            if found[0][0] > ceiling - 1e-7 or (hits > least // 4 and len(found) >= least):
+@dataclass(frozen=True)
+class _Restarts:
+    search: Search
+    starts: list[np.ndarray]
+    report: Report
+
+    @property
+    def patience(self) -> int:
+        return min(4 + 4 * len(self.starts[0]), 300)
+
+    def run(
+        self,
+        attempt: Callable[[np.ndarray], Found],
+        least: int,
+        work: float,
+        pool: np.ndarray | None = None,
+        alike: float = 1e-6,
+    ) -> list[Found]:
+        """Best first. It ends when the best has been reached several times, or after `work`."""
+        search, n, found = self.search, len(self.starts[0]), list[Found]()
+        limit, space = search.work + work, search.study.source.space
+        for i in range(100):
+            start = self.starts[i % len(self.starts)]
+            if i and search.constraint is None:
+                start = space.draw(search.rng, n) if pool is None else search.rng.choice(pool, n)
+            found = sorted([*found, attempt(start)], key=lambda each: -each[0])
+            self.report(f"best of {len(found)} starts")
+            hits = sum(value >= found[0][0] - alike for value, _ in found)
+            if (hits > least // 4 and len(found) >= least) or (search.work > limit and i > 1):
                 break
-            if search.work > limit and len(found) > 2:
+            if search.is_unbeatable(found[0][1]):
                 break
         return found
 
-    found, patience = [], min(20 + 4 * n, 300)
-    if guide is not None:
-        pool = _pool(search, guide)
-        found = repeat(
-            lambda i: search.exchange(start(i, pool.points), pool, patience * (1 + i // 16)), 16, 4
-        )
-    if not isinstance(space, Box) or not len(space.free):
-        return np.concatenate([fixed, _against_all(search, found[0]) if found else starts[0]])
 
-    def refined(points: np.ndarray, tolerance: float = 1e-8) -> Found:
-        best = search.exchange(points, Lines(space, True))
-        weights = np.full(n, 1 / study.runs)
-        points = polish(
-            search.study, best[1], weights, constraint=search.constraint, tolerance=tolerance
-        )[0]
-        search.work += 0.03 + 100 * n * search.cost(Lines(space, False)) / len(space.free) / 3
+def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
+    search, study, n = restarts.search, restarts.search.study, len(restarts.starts[0])
+    fine, coarse = Lines(box, fine=True), Lines(box, fine=False)
+
+    def refined(start: np.ndarray, tolerance: float = 1e-8) -> Found:
+        best, weights = search.exchange(start, fine), np.full(n, 1 / study.runs)
+        points, _ = polish(
+            study, best[1], weights, constraint=search.constraint, tolerance=tolerance
+        )
+        search.work += 0.05 + 100 * n * search.cost(coarse) / coarse.count
         return max(best, (search.score(study.roots(points)), points), key=lambda each: each[0])
 
     distinct = list({round(value, 6): points for value, points in found}.values())
-    found = [refined(points) for points in distinct[:3]]
-    if not found or max(value for value, _ in found) < ceiling - 1e-7:
-        if 3 ** len(space.free) > len(study.points) and n > 1:  # the grid misses most corners
-            coarse = Lines(space, False)
-            corners = repeat(
-                lambda i: search.exchange(start(i, space.anchors[::2]), coarse, 4 * patience), 8, 3
-            )
-            found.append(refined(corners[0][1]))
-        found += repeat(lambda i: refined(start(i)), 8, 1 if found else 6)
-    best = max(found, key=lambda each: each[0])
-    return np.concatenate([fixed, refined(best[1], 1e-15)[1]])
+    found, guided = [refined(points) for points in distinct[:3]], bool(found)
+    if not (guided and search.is_unbeatable(found[0][1])):
+        if n > 1 and 3 ** len(box.free) > max(len(study.points), 500):  # the grid misses corners
+            tabu = partial(search.exchange, moves=coarse, patience=4 * restarts.patience)
+            found.append(refined(restarts.run(tabu, 8, 3, study.points)[0][1]))
+        found += restarts.run(refined, 8, 0.7 if guided else 6)
+    return refined(max(found, key=lambda each: each[0])[1], 1e-15)[1]
 
 
 def _pool(search: Search, guide: Approximate) -> Pool:

@@ -80,6 +80,14 @@ class Search:
         M = study.information(A, 1 / study.runs, _RIDGE if study.delicate else 1e-14)
         return study.objective.value(M, 0) - 1e3 * study.delicate
 
+    def is_unbeatable(self, points: np.ndarray) -> bool:
+        """Whether these runs are as good as any weights on the study's points."""
+        study, A = self.study, self.study.roots(points)
+        if study.delicate:
+            return False
+        tangent = study.objective.tangent(study.information(A, 1 / study.runs, _RIDGE), 0)[0]
+        return bool(tangent.at(study.A).max() < tangent.at(A).mean() * (1 + 1e-7))
+
     def cost(self, moves: Moves) -> float:
         """Of all the moves of one run."""
         K, _, r, p = self.study.A.shape

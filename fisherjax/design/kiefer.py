@@ -74,7 +74,7 @@ class Kiefer(Objective):
             self.shift - value,
             inverse.mT @ U,
             np.hstack([logs, rest - 1e3]),
-            np.hstack([shares, rest]),
+            np.hstack([shares + 0 * logs, rest]),
         )
 
     def each_tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, Curvature]:

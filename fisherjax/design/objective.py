@@ -45,7 +45,9 @@ Curvature = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 def power_mean(logs: np.ndarray, weights: Any, power: float) -> tuple[np.ndarray, np.ndarray]:
     """The logarithm of the power mean of exp(logs) on the last axis, and its gradient."""
-    if power == 0 or logs.shape[-1] == 1:
+    if logs.shape[-1] == 1:
+        return logs[..., 0], np.ones(1)
+    if power == 0:
         return (logs * weights).sum(axis=-1), np.broadcast_to(weights, logs.shape)
     top = (np.max if power > 0 else np.min)(logs, axis=-1, keepdims=True)
     terms = weights * np.where(logs == top, 1, np.exp(power * (logs - top)))
@@ -68,6 +70,11 @@ class Objective(ABC):
     @property
     def smooth(self) -> bool:
         return self.optima is None
+
+    @property
+    def precision(self) -> float:
+        """A narrower corner would lose more digits from the tangent than it gains."""
+        return 0 if self.smooth else 1e-8
 
     @property
     def scales(self) -> bool:
@@ -116,7 +123,7 @@ class Objective(ABC):
         return self.degree if self.optima is None else -sharpness(soft)
 
     def combined(self, each: np.ndarray, soft: float) -> tuple[np.ndarray, np.ndarray]:
-        each = np.where(np.isnan(each), -np.inf, each)
+        each = np.fmax(each, -np.inf)  # in place of NaN
         relative = each if self.optima is None else each - self.optima
         return power_mean(relative, self.weights, self._power(soft))
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import PyTree
-from fisherjax.design.approximate import TIGHT, Certificate, Report, approximate
+from fisherjax.design.approximate import TIGHT, Certificate, Report, approximate, own_certificate
 from fisherjax.design.constraint import as_constraint
 from fisherjax.design.criteria import Criterion, D
 from fisherjax.design.draws import as_draws
@@ -110,8 +110,11 @@ def _sample(source: Source, starts: list[np.ndarray]) -> np.ndarray:
 def _exact(search: Search, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
     study, guide = search.study, None
     if not (starts and isinstance(study.source.space, Box)):
-        guide = approximate(study, report, TIGHT if study.runs > MANY else 1e-4)
-    return exact(search, guide, starts, report), None, guide and guide.certificate
+        guide = approximate(study, report, TIGHT if study.runs > MANY else 1e-3)
+    points = exact(search, guide, starts, report)
+    if guide is not None and search.is_unbeatable(points):
+        return points, None, own_certificate(study, points)
+    return points, None, guide and guide.certificate
 
 
 def _against_own_optima(study: Study, solve: Callable[..., Any], report: Report) -> Study:

@@ -23,8 +23,12 @@ def polish(
     free_weights: bool = False,
     constraint: Constraint | None = None,
     tolerance: float = 1e-15,
+    corner: float = 1e-2,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The points and weights at a local optimum. Without a derivative in x they stay as they are."""
+    """The points and weights at a local optimum, or as they are if x has no derivative.
+
+    Corners start with the width `corner`, and are then narrowed.
+    """
     box, objective, shape = study.source.space, study.objective, points.shape
     assert isinstance(box, Box)
 
@@ -62,7 +66,7 @@ def polish(
         lo, hi, np.append(scale, np.sqrt(np.maximum(own, 0.01 / len(w)) / len(w))), constraint
     )
     v = np.append(points, own)
-    for soft in [1e-2, 1e-4, 1e-6, 1e-8] if study.delicate else [0]:
+    for soft in [s for s in (1e-2, 1e-4, 1e-6, 1e-8) if s <= corner] if study.delicate else [0]:
         enough = max(tolerance, soft * 1e-5)
         v = _descend(lambda v, soft=soft: evaluate(v, soft), v, region, enough)
         if soft < 1e3 * tolerance:

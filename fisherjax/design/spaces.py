@@ -66,6 +66,12 @@ class Box:
     def clip(self, points: np.ndarray) -> np.ndarray:
         return np.clip(points, self.lo, self.hi)
 
+    def snapped(self, points: np.ndarray, share: float) -> np.ndarray:
+        """With each coordinate on an anchor, if it is within this share of the width of one."""
+        for anchor in self.anchors:
+            points = np.where(abs(points - anchor) < share * self.width, anchor, points)
+        return points
+
     def grid(self, most: int) -> np.ndarray:
         """About `most` points that cover the box, the same ones every time."""
         d, rng = max(len(self.free), 1), np.random.default_rng(0)

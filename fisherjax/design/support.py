@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fisherjax.design.polish import polish
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
 from fisherjax.design.weights import weigh
@@ -14,7 +15,7 @@ Support = tuple[np.ndarray, np.ndarray]
 
 def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
     """Each change stands only if it costs no efficiency."""
-    objective, on_box = study.objective, isinstance(study.source.space, Box)
+    objective, space = study.objective, study.source.space
     A = study.roots(points)
     target = objective.exactly(study.information(A, w))
     target -= 30 * max(tolerance, study.whitening.noise)
@@ -33,7 +34,7 @@ def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -
     def pruned(points: np.ndarray, w: np.ndarray) -> Support:
         for floor in (1e-3, 1e-5, 1e-7, 1e-9)[0 if study.delicate else 2 :]:
             heavy = w > floor * w.max()
-            for gap in [1e-2, 1e-7][not study.delicate :] * on_box:
+            for gap in [1e-2, 1e-7][not study.delicate :] * isinstance(space, Box):
                 joined = merged(study, points[heavy], w[heavy], gap)
                 if not np.array_equal(joined[0], points[heavy]) and (found := settled(*joined)):
                     return found
@@ -44,6 +45,11 @@ def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -
         return points, w
 
     points, w = pruned(points, w)
+    if isinstance(space, Box) and study.delicate:  # whose points are found less precisely
+        near = merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2)
+        moved, weights = polish(study, *near, free_weights=True, corner=1e-6)
+        points, w = settled(moved[weights > 1e-7], weights[weights > 1e-7]) or (points, w)
+        points, w = settled(space.snapped(points, 1e-4), w) or (points, w)
     A = study.roots(points)
     rows = (A.mT @ A).transpose(1, 0, 2, 3).reshape(len(w), -1)
     # Weights can move freely where the criterion is flat, and surely where the matrix stays.
@@ -101,7 +107,5 @@ def merged(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) ->
         if not taken.any():
             break
         points, w, each = points[w > 0], w[w > 0], each[w > 0]
-    snapped = points
-    for anchor in box.anchors:
-        snapped = np.where(abs(points - anchor) < 1e-7 * box.width, anchor, snapped)
+    snapped = box.snapped(points, 1e-7)
     return np.where(is_near(information(snapped), each, 1e-6)[:, None], snapped, points), w

@@ -6,9 +6,9 @@ import numpy as np
 
 from fisherjax.design.objective import Tangent
 from fisherjax.design.study import Study
+from fisherjax.errors import DesignError
 
 RIDGE = 1e-15
-SOFTEST = 1e-8  # a narrower corner would lose more digits from the tangent than it gains
 _STEPS = 250
 
 
@@ -20,35 +20,39 @@ class Weighed(NamedTuple):
 
 
 def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: float) -> Weighed:
-    """From the weights `w`, which are about `gap` from optimal, to within `tolerance`."""
+    """From the weights `w`, which are about `gap` from optimal, to within `tolerance`.
+
+    The barrier, and the width of any corner, follow the gap down.
+    """
     objective, m = study.objective, len(w)
-    last = max(tolerance / 3, 0 if objective.smooth else SOFTEST / 10)
-    gap = float(np.clip(gap, last, 0.3))
-    w, z = (1 - gap) * w / w.sum() + gap / m, None
-    best: tuple[float, Weighed] | None = None
-    spare = 8  # steps at the last barrier, which rounding may keep from meeting the tolerance
-    for _ in range(_STEPS):
-        soft = 0 if objective.smooth else max(gap, SOFTEST)
-        try:
-            tangent, curvature = objective.tangent(study.information(A, w, RIDGE), soft)
-        except np.linalg.LinAlgError:
-            if best is None:
-                raise
-            break
+    last = max(tolerance / 3, 0 if objective.smooth else objective.precision)
+    # New points may take over from their neighbours, which is a long way round a sharp corner.
+    gap = float(np.clip(gap if objective.smooth or w.all() else gap**0.4, last, 0.3))
+    w, z, best, idle = (1 - gap) * w / w.sum() + gap / m, None, None, 0
+    for turn in range(_STEPS):
+        soft = 0 if objective.smooth else gap
+        tangent, curvature = objective.tangent(study.information(A, w, RIDGE), soft)
         d = tangent.at(A)
         level, unit = w @ d, max(w @ abs(d), 1e-300)
-        excess = (d.max() - level) / unit
-        if best is None or excess + soft <= best[0]:
-            best = excess + soft, Weighed(w, tangent, level, soft)
-        if gap == last and (excess <= tolerance or not spare):
+        if not np.isfinite(excess := (d.max() - level) / unit):
             break
+        error = excess + soft
+        idle = 0 if best is None or error < 0.7 * best[0] else idle + 1
+        if best is None or error <= best[0]:
+            best = error, Weighed(w, tangent, level, soft)
+        if (excess <= tolerance and soft <= last) or idle > (6 if error < 1e-7 else 25):
+            break
+        if not soft:
+            wanted = max(last, excess * np.clip(abs(excess) ** 0.5, 0.02, 0.1))
+            idle *= wanted > gap / 2
+            gap = min(wanted, gap if turn else 0.3)
         barrier = gap * unit / m
         z = barrier / w if z is None else np.clip(z, 1e-6 * barrier / w, 1e6 * barrier / w)
         slope = d - level + barrier / w
         step = _newton(curvature(A), z / w, slope)
-        gain = slope @ step
 
-        size, merit = _inside(w, step), tangent.value + barrier * np.log(w).sum()
+        size, gain = _inside(w, step), slope @ step
+        merit = tangent.value + barrier * np.log(w).sum()
         while size * gain > 1e-13 * (1 + abs(tangent.value)):  # less is lost in rounding
             trial = w + size * step
             value = objective.value(study.information(A, trial, RIDGE), soft)
@@ -58,11 +62,11 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
         dual_step = barrier / w - z - z / w * step
         w, z = w + size * step, z + _inside(z, dual_step) * dual_step
         w /= w.sum()
-        if gain < gap * unit * (0.3 if study.delicate else 3) or size * gain < 1e-13:
-            spare -= gap == last
-            gap = max(last, gap * (0.1 if study.delicate else min(0.1, gap**0.3)))
-    assert best is not None
-    return best[1]._replace(weights=w)
+        if soft > last and gain < 0.3 * gap * unit and (excess < 10 * gap or idle > 5):
+            gap, idle = max(last, gap / 10), 0
+    if best is None:
+        raise DesignError("The criterion or its derivative is not finite at a design on the way.")
+    return best[1]
 
 
 def _newton(H: np.ndarray, barrier: np.ndarray, slope: np.ndarray) -> np.ndarray:

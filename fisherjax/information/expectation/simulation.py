@@ -61,7 +61,9 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
 
     if direct and (flags.irregular or totals.moving):
         raise _not_regular(totals)
-    matrix, information, wrong = confirm(whole, problem, job.head, totals.matrix, flags, with_responses)
+    matrix, information, wrong = confirm(
+        whole, problem, job.head, totals.matrix, flags, with_responses
+    )
     biased = (jnp.abs(totals.mean) > _SIGNIFICANT * jnp.sqrt(totals.spread)) & (information > 0)
     if direct and biased.any():
         raise _biased([problem.layout.names[i] for i in np.flatnonzero(biased)])
