@@ -1,3 +1,8 @@
+import os
+
+# Two workers, each with BLAS threads that spin, slow each other down many times over.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 import numpy as np
 import pytest

@@ -122,3 +122,30 @@ def least_squares(y, X):
     """The coefficients, and the maximum-likelihood noise level."""
     beta = np.linalg.lstsq(X, y)[0]
     return beta, np.mean((y - X @ beta) ** 2) ** 0.5
+
+
+def _quadratic(theta, x):
+    return theta @ jnp.array([1, x[0], x[1], x[0] ** 2, x[1] ** 2, x[0] * x[1]])
+
+
+LINEAR = fj.gaussian(lambda theta, x: x @ theta, sigma=1.0)
+POLYNOMIAL = fj.gaussian(lambda theta, x: jnp.polyval(theta[::-1], x), sigma=1.0)
+QUADRATIC = fj.gaussian(_quadratic, sigma=1.0)
+LOGISTIC = fj.Model(
+    lambda t, y, x: y * t[1] * (x - t[0]) - jax.nn.softplus(t[1] * (x - t[0])), fj.support.binary
+)
+
+
+def warfarin(reduced):
+    """A population model to first order. If `reduced`, the covariance hides CL, V and KA."""
+
+    def mean(t, time):
+        CL, V, KA = t[:3]
+        return 70 * KA / (V * (KA - CL / V)) * (jnp.exp(-CL / V * time) - jnp.exp(-KA * time))
+
+    def cov(t, time):
+        fixed = jax.lax.stop_gradient(t[:3]) if reduced else t[:3]
+        L = jax.jacfwd(mean)(fixed, time) * fixed
+        return (L * t[3:6]) @ L.T + jnp.diag(t[6] * mean(fixed, time) ** 2 + t[7:].sum())
+
+    return fj.gaussian(mean, cov=cov)

@@ -51,9 +51,7 @@ def test_imports_point_down():
 
 
 def test_the_supernova_forecast(tmp_path, monkeypatch):
-    monkeypatch.setenv("MPLBACKEND", "agg")
-    monkeypatch.setattr("sys.argv", ["supernovae.py", str(tmp_path / "corner.png")])
-    example = runpy.run_path(str(ROOT / "examples" / "supernovae.py"))
+    example = run_example("supernovae.py", monkeypatch, tmp_path / "corner.png")
     distance = 2 * scipy.integrate.quad(lambda s: (0.3 * s**3 + 0.7) ** -0.5, 1, 2)[0]
     assert example["magnitude"](example["fiducial"], 1.0) == pytest.approx(
         24 + 5 * np.log10(distance)
@@ -66,3 +64,39 @@ def test_the_sample_size_plan_agrees_with_counting_events():
     events = 1 - np.exp(-2 * 0.25 * np.array([1, 0.7]))
     want = scipy.stats.norm.ppf([0.975, 0.9]).sum() ** 2 * (2 / events).sum() / np.log(0.7) ** 2
     assert runpy.run_path(str(ROOT / "examples" / "sample_size.py"))["n"] == np.ceil(want)
+
+
+def run_example(name, monkeypatch, *arguments):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+    return runpy.run_path(str(ROOT / "examples" / name))
+
+
+def test_dose_finding_uses_placebo_the_top_dose_and_one_between(monkeypatch, tmp_path):
+    best = run_example("dose_finding.py", monkeypatch, tmp_path / "doses.png")["best"]
+    assert best.points[[0, 2]].tolist() == [0, 150] and best.efficiency_bound > 0.999999
+    assert (tmp_path / "doses.png").stat().st_size > 10_000
+
+
+def test_the_sampling_times_are_optimal_for_the_closed_form_too(monkeypatch):
+    example = run_example("sampling_times.py", monkeypatch)
+    times, (ka, ke, volume) = example["design"].points[0], example["prior"].values()
+
+    def loss(t):
+        def mean(a, e, v):
+            return 100 * a / (v * (a - e)) * (np.exp(-e * t[:, None]) - np.exp(-a * t[:, None]))
+
+        steps = 1e-20j * np.eye(3)[..., None] + np.array([ka, ke, volume])
+        J = np.array([mean(*moved).imag * 1e20 / 0.2 for moved in steps]).T
+        return -np.linalg.slogdet(J.mT @ J)[1].mean()
+
+    spacing = {"type": "ineq", "fun": lambda t: np.diff(t) - 0.5}
+    best = scipy.optimize.minimize(loss, times, bounds=[(0, 24)] * 6, constraints=spacing)
+    assert np.diff(times).min() >= 0.5
+    assert example["design"].value == pytest.approx(best.fun, abs=1e-4)
+
+
+def test_the_instrument_setting_is_a_minimum(monkeypatch):
+    example = run_example("instrument.py", monkeypatch)
+    left, middle, right = (example["loss"](example["log_slit"] + h) for h in (-0.01, 0, 0.01))
+    assert middle < min(left, right)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 from matplotlib.patches import Ellipse
-from oracle import close
+from oracle import POLYNOMIAL, close
 
 import fisherjax as fj
 
@@ -81,3 +81,19 @@ def test_score_histograms():
 def test_matplotlib_is_imported_only_on_use():
     code = "import sys, fisherjax; sys.exit('matplotlib' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_design_is_drawn_on_its_sensitivity():
+    d = fj.design.optimize(POLYNOMIAL, np.ones(3), fj.design.box(-1, 1))
+    ax = fj.plot.design(d)
+    x, height = ax.lines[0].get_data()
+    np.testing.assert_allclose(height, 1 - 1.5 * x**2 * (1 - x**2), atol=1e-5)
+    np.testing.assert_allclose(
+        ax.collections[0].get_offsets(), [[-1, 1], [0, 1], [1, 1]], atol=1e-5
+    )
+
+    model = fj.gaussian(lambda t, x: t[0] * x["$a$"] + t[1] * x["b"], sigma=1.0)
+    d = fj.design.optimize(model, np.ones(2), fj.design.box({"$a$": 0, "b": 0}, {"$a$": 1, "b": 1}))
+    ax = fj.plot.design(d)
+    assert (ax.get_xlabel(), len(ax.collections[-1].get_offsets())) == (r"\$a\$", 3)
+    assert fj.plot.design(d, "b").lines[0].get_ydata().max() == pytest.approx(1)

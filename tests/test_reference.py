@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from jax.scipy import special, stats
-from oracle import alike
+from oracle import alike, warfarin
 
 import fisherjax as fj
 from fisherjax import support
@@ -145,15 +145,6 @@ def test_the_warfarin_population_design(name):
     case = next(case for case in cases if case["id"] == "warfarin_poped")
     want = np.array(case["evaluations"][name]["autodiff_fim"])
 
-    def mean(t, time):
-        CL, V, KA = t[:3]
-        return 70 * KA / (V * (KA - CL / V)) * (jnp.exp(-CL / V * time) - jnp.exp(-KA * time))
-
-    def cov(t, time):
-        fixed = jax.lax.stop_gradient(t[:3]) if "reduced" in name else t[:3]
-        L = jax.jacfwd(mean)(fixed, time) * fixed
-        return (L * t[3:6]) @ L.T + jnp.diag(t[6] * mean(fixed, time) ** 2 + t[7:].sum())
-
     theta = case["theta"][: len(want)]
-    F = fj.expected(fj.gaussian(mean, cov=cov), theta, [case["times"]], weights=[case["subjects"]])
+    F = fj.expected(warfarin("reduced" in name), theta, [case["times"]], weights=[case["subjects"]])
     alike(F, want, 1e-11)

@@ -143,7 +143,10 @@ def _on_box(
         if done or stalls > (2 if least < 1e-7 else 6) or turn == turns - 1:
             break
         level = on_pool.sensitivity.max() + tolerance * abs(on_pool.level)
-        new = np.unique(certificate.points[certificate.sensitivity > level], axis=0)
+        highest = np.argsort(-certificate.sensitivity)[: max(4 * A.shape[-1], (w > 1e-3).sum())]
+        new = np.unique(
+            certificate.points[highest[certificate.sensitivity[highest] > level]], axis=0
+        )
         gap = max(certificate.excess, 0 if turn else _GRID)
         # A delicate dual needs its points on both sides of each peak.
         if certificate.excess > on_pool.excess + 10 * tolerance and not study.delicate:

@@ -141,9 +141,9 @@ def _inverse(F: Fisher) -> Inverse:
     return inverse
 
 
-def _unless(unknown: Array, limit: float, loss: Array) -> jax.Array:
+def _unless(unknown: Any, limit: float, loss: Array) -> jax.Array:
     """A zero gradient at the `limit` would look like an optimum."""
-    unknown = unknown.any(axis=-1)
+    unknown = unknown.any(axis=-1) & (loss == loss)
     value = namespace((unknown, loss)).where(unknown, np.asarray(limit, loss.dtype), loss)
     if is_traced(loss):
         value += without_derivative(unknown.ravel(), loss.ravel()).reshape(loss.shape)

@@ -159,8 +159,13 @@ def as_custom(criterion: Criterion, F: Fisher, whitening: Whitening, weights: np
     identity = np.broadcast_to(np.eye(p), whitening.R.shape)
     other = identity * np.geomspace(0.5, 2, p) + 0.3 / p
     probes = [identity, 16 * identity, identity / 16, other]
-    losses, gradients, _ = map(np.array, zip(*(found.derivatives(M, 0) for M in probes), strict=True))
-    falls, steepness = -(gradients * probes).sum(axis=(2, 3)), np.linalg.norm(gradients[0], axis=(1, 2))
+    losses, gradients, _ = map(
+        np.array, zip(*(found.derivatives(M, 0) for M in probes), strict=True)
+    )
+    falls, steepness = (
+        -(gradients * probes).sum(axis=(2, 3)),
+        np.linalg.norm(gradients[0], axis=(1, 2)),
+    )
     if not (np.isfinite(losses[0]) & np.isfinite(steepness) & (steepness > 0)).all():
         whitening.require_determined(identity, F.names)
         raise DesignError(
@@ -195,7 +200,7 @@ def _loss(traced: Likelihood, F: Any, params: Any, consts: list[Any], soft: Any)
 
 @partial(jax.jit, static_argnums=0)
 def _losses(traced: Likelihood, F: Any, params: Any, consts: list[Any], soft: Any) -> jax.Array:
-    return jax.lax.map(lambda each: _loss(traced, *each, consts, soft), (F, params))
+    return jax.lax.map(lambda each: _loss(traced, each[0], each[1], consts, soft), (F, params))
 
 
 @partial(jax.jit, static_argnums=0)

@@ -121,7 +121,10 @@ def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
             tabu = partial(search.exchange, moves=coarse, patience=4 * restarts.patience)
             found.append(refined(restarts.run(tabu, 8, 3, study.points)[0][1]))
         found += restarts.run(refined, 8, 0.7 if guided else 6)
-    return refined(max(found, key=lambda each: each[0])[1], 1e-15)[1]
+    value, points = refined(max(found, key=lambda each: each[0])[1], 1e-15)
+    snapped = box.snapped(points, 1e-7)
+    allowed = search.constraint is None or search.constraint.holds(snapped)
+    return snapped if allowed and search.score(study.roots(snapped)) > value - 1e-13 else points
 
 
 def _pool(search: Search, guide: Approximate) -> Pool:

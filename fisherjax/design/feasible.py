@@ -35,11 +35,11 @@ class Region:
     scale: np.ndarray
     constraint: Constraint | None
 
-    def _linear(self, v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _linear(self, v: np.ndarray, margin: float = _MARGIN) -> tuple[np.ndarray, np.ndarray]:
         """Unit normals that point inward, and the distance to each plane: bounds come last."""
         assert self.constraint is not None
         values, J = self.constraint.linear(v)
-        values = values - _MARGIN * (abs(J) @ abs(v))
+        values = values - margin * (abs(J) @ abs(v))
         lengths, axes = np.linalg.norm(J := J * self.scale, axis=1), np.eye(len(v))
         distances = np.where(lengths > 0, values / lengths, np.inf)
         normals = np.vstack([J / np.where(lengths > 0, lengths, 1)[:, None], axes, -axes])
@@ -55,7 +55,8 @@ class Region:
         normals, distances = self._linear(v)
         held = distances < 1e-9
         held[held] = _nonnegative(normals[held].T, gradient) > 0
-        entries, bounds = held[: -2 * len(v)], held[-2 * len(v) :].reshape(2, -1).any(axis=0)
+        entries, below, above = np.split(held, [-2 * len(v), -len(v)])
+        bounds = below | above
         _, sizes, basis = np.linalg.svd(normals[: len(entries)][entries] * ~bounds, False)
         return Face(bounds, entries, basis[sizes > 1e-10])
 
@@ -63,9 +64,9 @@ class Region:
         """A feasible design near `v`, on `face` if the constraint curves away from it; or None."""
         if self.constraint is None:
             return np.clip(v, self.lo, self.hi)
-        v = np.clip(v, self.lo, self.hi)
+        v, margin = np.clip(v, self.lo, self.hi), _MARGIN
         for turn in range(20):
-            normals, distances = self._linear(v)
+            normals, distances = self._linear(v, margin)
             if face is not None and turn < 4:
                 own = np.flatnonzero(face.entries & np.isfinite(distances[: len(face.entries)]))
                 normals = np.vstack([normals, -normals[own]])
@@ -80,12 +81,14 @@ class Region:
             target = np.eye(len(system))[-1]
             residual = system @ _nonnegative(system, target) - target
             if not (worst > 0 and residual[-1] < -1e-12):
-                if face is None:
+                if not margin:
                     break
-                face = None
+                face, margin = None, margin * (face is not None)
                 continue
             v = np.clip(v - worst * residual[:-1] / residual[-1] * self.scale, self.lo, self.hi)
-        return v if self.constraint.holds(v) else None
+        # With no room to spare, round numbers may still meet it.
+        options = v, np.clip(np.round(v, 11), self.lo, self.hi)
+        return next(filter(self.constraint.holds, options), None)
 
 
 def _nonnegative(A: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -156,7 +156,7 @@ def as_kiefer(
         K, R = np.linalg.qr(K)
         shift = -2 * np.log(abs(R.diagonal(axis1=-2, axis2=-1))).mean(axis=-1)
     elif K.shape[-1] > K.shape[-2]:
-        K = np.linalg.qr(K.mT, mode="r").mT
+        K = np.linalg.qr(K.mT).R.mT
     return Kiefer(weights, {0: 0, 1: -1, np.inf: 1}[power], None, K, power, shift)
 
 

@@ -53,7 +53,7 @@ def optimize(
         constraint: With `runs`, a JAX function of all the points, which must be 0 or more in every
             entry. The model is run only on points of a box whose design meets it.
         key: It seeds the search for an exact design, and a model that has to be simulated.
-        draws: For such a model, how many responses to simulate at each point: 2,000 by default.
+        draws: For such a model, how many responses to simulate at each point: 10,000 by default.
         progress: Whether to show a progress line. By default, a long search does.
 
     Raises:
@@ -88,6 +88,8 @@ def optimize(
         if source.draws.worst:
             study = _against_own_optima(study, solve, report)
         points, weights, certificate = solve(study, report)
+        if source.rowwise.simulated:
+            study, certificate = _redrawn(study, certificate)
         if condition is None:
             order = np.lexsort(points.T[::-1])
             points, weights = points[order], None if weights is None else weights[order]
@@ -115,6 +117,16 @@ def _exact(search: Search, starts: list[np.ndarray], report: Report) -> tuple[An
     if guide is not None and search.is_unbeatable(points):
         return points, None, own_certificate(study, points)
     return points, None, guide and guide.certificate
+
+
+def _redrawn(study: Study, certificate: Certificate | None) -> tuple[Study, Certificate | None]:
+    """A search profits from the noise of a simulation, so its result is judged on new draws."""
+    source = study.source.redrawn()
+    study = replace(study, source=source, A=study.whitened(source.roots(study.points)))
+    if certificate is None:
+        return study, None
+    d = certificate.tangent.at(study.roots(certificate.points))
+    return study, certificate._replace(sensitivity=d)
 
 
 def _against_own_optima(study: Study, solve: Callable[..., Any], report: Report) -> Study:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fisherjax.design.constraint import Constraint
-from fisherjax.design.feasible import Region
+from fisherjax.design.feasible import Face, Region
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
 
@@ -79,7 +79,8 @@ def _descend(
 ) -> np.ndarray:
     """Steps stay on the face of the region that the gradient presses against."""
     size = 8 ** max(2, -(-(len(v) - 1).bit_length() // 3))  # few sizes, so few compilations
-    (value, slope), face, state, idle = evaluate(v), None, None, 0
+    (value, slope), state, idle = evaluate(v), None, 0
+    face: Face | None = None
     for _ in range(400):
         if not np.isfinite(value) or (gradient := slope()) is None:
             break

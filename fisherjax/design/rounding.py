@@ -12,7 +12,7 @@ MOST_RUNS = 10_000_000
 
 
 def require_runs(runs: Any) -> int:
-    if not isinstance(runs, Integral) or isinstance(runs, bool) or not 1 <= runs <= MOST_RUNS:
+    if not isinstance(runs, Integral) or isinstance(runs, bool) or not 1 <= int(runs) <= MOST_RUNS:
         raise DesignError(f"runs must be a whole number from 1 to {MOST_RUNS:,}, but got {runs!r}.")
     return int(runs)
 

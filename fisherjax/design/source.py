@@ -102,6 +102,13 @@ class Source:
             "the model is finite and smooth."
         )
 
+    def redrawn(self) -> "Source":
+        """A simulated model with other random numbers."""
+        key, count = jax.random.fold_in(self.simulation["key"], 1), self.simulation["draws"]
+        return replace(
+            as_source(self.model, self.draws, self.space, key, count), absent=self.absent
+        )
+
     def for_draw(self, k: int) -> "Source":
         draws = Draws(self.draws.thetas[k : k + 1], self.draws.layout, np.ones(1))
         return replace(self, draws=draws)
@@ -114,7 +121,7 @@ def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int |
         raise ParameterError(f"The value of {listing(names)} is not finite. Pass finite values.")
     if joint:
         data = data.holding([data.leaves[i][0] for i in data.numeric])
-    simulation = {"key": key, "draws": 2000 if samples is None else samples}
+    simulation = {"key": key, "draws": 10_000 if samples is None else samples}
     given = Given(theta, draws.layout, data, 1, None, joint)
     rowwise = Rowwise(model, given, len(draws.thetas) > 1, **simulation)
     if rowwise.is_traced:

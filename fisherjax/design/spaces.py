@@ -50,16 +50,14 @@ class Box:
     def draw(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
         """Random points, with a share of their coordinates at and near the `anchors`."""
         size = (*shape, len(self.lo))
-        anchor = np.take_along_axis(
-            self.anchors.T, rng.integers(3, size=size).reshape(-1, size[-1]).T, 1
-        ).T.reshape(size)
+        anchor = np.choose(rng.integers(3, size=size), self.anchors)
         uniform, kind = self.lo + (self.hi - self.lo) * rng.random(size), rng.random(size)
         near = anchor + (uniform - anchor) * 10 ** (-4 * rng.random(size))
         return self.clip(np.select([kind < 0.15, kind < 0.45], [anchor, near], uniform))
 
     @cached_property
     def anchors(self) -> np.ndarray:
-        """The ends, and 0 or else the centre. Models often have their finest structure near them."""
+        """The ends, and 0 or else the centre. Models often change fastest near them."""
         inside = (self.lo < 0) & (self.hi > 0)
         return np.stack([self.lo, np.where(inside, 0, (self.lo + self.hi) / 2), self.hi])
 
@@ -94,7 +92,7 @@ class Box:
         else:
             parts.append(self.draw(rng, most // 4))
             levels = rng.integers(3, size=(most // 4 * (count < 3), len(self.lo)))
-            parts.append(np.take_along_axis(self.anchors, levels, 0))
+            parts.append(np.choose(levels, self.anchors))
         return np.unique(self.clip(np.concatenate(parts)), axis=0)
 
 

@@ -31,8 +31,8 @@ def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
     d, shortfall = len(space.free) if isinstance(space, Box) else 1, np.inf
     for _ in range(30 if d else 0):
         if isinstance(space, Box) and not constraint.holds(points):
-            region = Region(*(np.tile(v, n) for v in (space.lo, space.hi, space.width)), constraint)
-            found = region.nearest(points.ravel())
+            lo, hi, width = (np.tile(v, n) for v in (space.lo, space.hi, space.width))
+            found = Region(lo, hi, width, constraint).nearest(points.ravel())
             points = points if found is None else found.reshape(n, -1)
         # Ties are broken at random, so a design that is already feasible leaves the boundary.
         before = shortfall

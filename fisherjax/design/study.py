@@ -36,7 +36,7 @@ class Study:
 
     @cached_property
     def delicate(self) -> bool:
-        """Whether the optimum may be singular or at a corner, where small weights carry the dual."""
+        """Whether the optimum may be singular or at a corner, where tiny weights carry the dual."""
         return not self.objective.smooth or self.objective.rank < self.A.shape[-1]
 
     @cached_property

@@ -1,6 +1,7 @@
 """The fewest points that make the same design: drop, merge, and eliminate."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
@@ -16,23 +17,29 @@ Support = tuple[np.ndarray, np.ndarray]
 def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
     """Each change stands only if it costs no efficiency."""
     objective, space = study.objective, study.source.space
-    A = study.roots(points)
-    target = objective.exactly(study.information(A, w))
-    target -= 30 * max(tolerance, study.whitening.noise)
+    whole, slack = study.roots(points), 30 * max(tolerance, study.whitening.noise)
+    target = objective.exactly(study.information(whole, w)) - slack
+
+    def stands(A: np.ndarray, w: np.ndarray) -> bool:
+        if not objective.exactly(M := study.information(A, w)) >= target:
+            return False
+        if study.delicate:
+            return True
+        # A weight too small to matter for ψ may matter for the sensitivity.
+        tangent = objective.tangent(M, 0)[0]
+        return bool(tangent.at(whole).max() < (w @ tangent.at(A)) * (1 + 3e-7 + slack))
 
     def settled(points: np.ndarray, w: np.ndarray) -> Support | None:
         A, w = study.roots(points), w / w.sum()
         M = study.information(A, w)
-        if not objective.exactly(M) > target - 1e-2:
+        if not objective.exactly(M) > target - 1e-2 * study.delicate:
             return None
         completed = replace(study, base=study.base + null_projector(M))
-        gap = 1e-7 if objective.smooth else 1e-4
-        options = w, weigh(completed, A, w, gap, tolerance).weights
-        values = [objective.exactly(study.information(A, each)) for each in options]
-        return (points, options[values[1] > values[0] - 1e-12]) if max(values) >= target else None
+        options = weigh(completed, A, w, 1e-7, tolerance).weights, w
+        return next(((points, each) for each in options if stands(A, each)), None)
 
     def pruned(points: np.ndarray, w: np.ndarray) -> Support:
-        for floor in (1e-3, 1e-5, 1e-7, 1e-9)[0 if study.delicate else 2 :]:
+        for floor in (1e-3, 1e-5, 1e-7, 1e-9):
             heavy = w > floor * w.max()
             for gap in [1e-2, 1e-7][not study.delicate :] * isinstance(space, Box):
                 joined = merged(study, points[heavy], w[heavy], gap)
@@ -45,17 +52,26 @@ def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -
         return points, w
 
     points, w = pruned(points, w)
-    if isinstance(space, Box) and study.delicate:  # whose points are found less precisely
-        near = merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2)
-        moved, weights = polish(study, *near, free_weights=True, corner=1e-6)
-        points, w = settled(moved[weights > 1e-7], weights[weights > 1e-7]) or (points, w)
-        points, w = settled(space.snapped(points, 1e-4), w) or (points, w)
+    if isinstance(space, Box):
+        on_anchors = (space.snapped(points, 1e-4)[:, None] == space.anchors).any(axis=1).all()
+        if not on_anchors:
+            near = (
+                merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2)
+                if study.delicate
+                else (points, w)
+            )
+            moved, weights = polish(study, *near, free_weights=True, corner=1e-6)
+            points, w = settled(moved[weights > 1e-9], weights[weights > 1e-9]) or (points, w)
+        radius = 1e-4 if on_anchors or study.delicate else 1e-7
+        points, w = settled(space.snapped(points, radius), w) or (points, w)
     A = study.roots(points)
-    rows = (A.mT @ A).transpose(1, 0, 2, 3).reshape(len(w), -1)
-    # Weights can move freely where the criterion is flat, and surely where the matrix stays.
     M = study.information(A, w)
-    flat = objective.tangent(M + null_projector(M), 1e-3)[1]
-    for gram in [lambda: flat(A)] * study.delicate + [lambda: rows @ rows.T]:
+    M += null_projector(M)
+    rows = _flat(A @ np.linalg.inv(np.linalg.cholesky(M)).mT[:, None])
+    # Weights can move freely where the criterion is flat, and surely where the matrix stays.
+    for gram in [lambda: objective.tangent(M, 1e-3)[1](A)] * study.delicate + [
+        lambda: rows @ rows.T
+    ]:
         if (fewer := _eliminated(gram(), w)).all():
             break
         if found := settled(points[fewer > 0], fewer[fewer > 0]):
@@ -63,19 +79,27 @@ def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -
     return points, w
 
 
+def _flat(A: np.ndarray) -> np.ndarray:
+    """The information of each point, as a row."""
+    return (A.mT @ A).transpose(1, 0, 2, 3).reshape(A.shape[1], -1)
+
+
 def _eliminated(gram: np.ndarray, w: np.ndarray) -> np.ndarray:
     """Carathéodory's: move the weights in the null space of `gram` until some of them vanish."""
-    gram = gram + (gram.diagonal().mean() or 1)  # their sum stays too
+    gram = gram + (np.median(gram.diagonal()) + 1e-12)  # their sum stays too
     scale = gram.diagonal() ** -0.5
     values, V = np.linalg.eigh(gram * scale * scale[:, None])
-    null, w = (V[:, values < 1e-13 * values[-1]] * scale[:, None]).T, w.copy()
+    null, w = V[:, values < 1e-13 * values[-1]].T, w / scale
     while len(null):
-        step, null = null[0], null[1:]
-        i = np.argmax(np.where(w > 0, abs(step) / w, 0))
-        w -= w[i] / step[i] * step
-        null -= np.outer(null[:, i] / step[i], step)
+        step = np.where(abs(null[0]) > 1e-9, null[0], 0)
+        i = np.argmax(abs(step) / np.maximum(w, 1e-200))
+        w = np.maximum(w - w[i] / step[i] * step, 0)
+        # A reflection leaves point i in the first vector alone, and the rest orthonormal.
+        mirror = null[:, i].copy()
+        mirror[0] += np.copysign(np.linalg.norm(mirror), mirror[0])
+        null = (null - np.outer(mirror, 2 * mirror @ null / (mirror @ mirror)))[1:]
         w[i] = null[:, i] = 0
-    return np.where(w > 1e-14, w, 0)
+    return np.where(w * scale > 1e-14, w * scale, 0)
 
 
 def merged(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
@@ -84,15 +108,14 @@ def merged(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) ->
     assert isinstance(box, Box)
 
     def information(points: np.ndarray) -> np.ndarray:
-        A = study.roots(points)
-        return (A.mT @ A).transpose(1, 0, 2, 3).reshape(len(points), -1)
+        return _flat(study.roots(points))
 
     def is_near(found: np.ndarray, wanted: np.ndarray, tolerance: float) -> np.ndarray:
         return abs(found - wanted).max(axis=1) <= tolerance * abs(wanted).max(axis=1)
 
     points, w, each = points.copy(), w.copy(), information(points)
     while len(w) > 1:
-        distances = sum(abs(v - v[:, None]) for v in (points / box.width).T)
+        distances = reduce(np.add, (abs(v - v[:, None]) for v in (points / box.width).T))
         a, b = np.arange(len(w)), np.argmin(distances + np.diag(np.full(len(w), np.inf)), axis=1)
         share = (w[b] / (w[a] + w[b]))[:, None]
         centroids = box.clip(points + share * (points[b] - points))

@@ -26,12 +26,12 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
     """
     objective, m = study.objective, len(w)
     last = max(tolerance / 3, 0 if objective.smooth else objective.precision)
-    # New points may take over from their neighbours, which is a long way round a sharp corner.
-    gap = float(np.clip(gap if objective.smooth or w.all() else gap**0.4, last, 0.3))
+    # Weights may have far to go, and a sharp corner allows only short steps.
+    gap = float(np.clip(gap if objective.smooth else gap**0.4, last, 0.3))
     w, z, best, idle = (1 - gap) * w / w.sum() + gap / m, None, None, 0
     for turn in range(_STEPS):
         soft = 0 if objective.smooth else gap
-        tangent, curvature = objective.tangent(study.information(A, w, RIDGE), soft)
+        tangent, curvature = objective.tangent(M := study.information(A, w, RIDGE), soft)
         d = tangent.at(A)
         level, unit = w @ d, max(w @ abs(d), 1e-300)
         if not np.isfinite(excess := (d.max() - level) / unit):
@@ -49,21 +49,26 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
         barrier = gap * unit / m
         z = barrier / w if z is None else np.clip(z, 1e-6 * barrier / w, 1e6 * barrier / w)
         slope = d - level + barrier / w
-        step = _newton(curvature(A), z / w, slope)
+        step, value = _newton(H := curvature(A), z / w, slope), tangent.value
+        if soft > last and (slope @ step < 0.01 * gap * unit or idle > 15):
+            # Follow the path with this corner's curvature: a narrower one has little at `w`.
+            soft = gap = max(last, gap / 10)
+            cut, idle = 1 - gap * unit / m / barrier, 0
+            drift = objective.tangent(M, 0.999 * gap / (1 - cut))[0].at(A) - d
+            barrier, value = barrier * (1 - cut), objective.value(M, soft)
+            slope = d - level + cut * 1000 * drift + barrier / w
+            step = _newton(H, z / w, slope)
 
-        size, gain = _inside(w, step), slope @ step
-        merit = tangent.value + barrier * np.log(w).sum()
-        while size * gain > 1e-13 * (1 + abs(tangent.value)):  # less is lost in rounding
+        size, gain, merit = _inside(w, step), slope @ step, value + barrier * np.log(w).sum()
+        while size * gain > 1e-13 * (1 + abs(value)):  # less is lost in rounding
             trial = w + size * step
-            value = objective.value(study.information(A, trial, RIDGE), soft)
-            if value + barrier * np.log(trial).sum() >= merit + 1e-3 * size * gain:
+            reached = objective.value(study.information(A, trial, RIDGE), soft)
+            if reached + barrier * np.log(trial).sum() >= merit + 1e-3 * size * gain:
                 break
             size /= 3
         dual_step = barrier / w - z - z / w * step
         w, z = w + size * step, z + _inside(z, dual_step) * dual_step
         w /= w.sum()
-        if soft > last and gain < 0.3 * gap * unit and (excess < 10 * gap or idle > 5):
-            gap, idle = max(last, gap / 10), 0
     if best is None:
         raise DesignError("The criterion or its derivative is not finite at a design on the way.")
     return best[1]

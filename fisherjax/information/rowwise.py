@@ -144,7 +144,7 @@ class Rowwise:
     def slopes(
         self, thetas: np.ndarray, leaves: list[Any], U: np.ndarray, shares: np.ndarray
     ) -> list[np.ndarray] | None:
-        """The gradient in `leaves` of `_Tile.slope`'s sum, over all thetas. None if there is none."""
+        """The gradient in `leaves` of `_Tile.slope`'s sum over thetas, or None if it has none."""
         if self.simulated or _without_slope(self._tile):
             return None
         try:

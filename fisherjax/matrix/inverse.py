@@ -145,7 +145,7 @@ def square_root(matrix: np.ndarray, rounding: float) -> np.ndarray:
         return np.sqrt(np.maximum(matrix, 0))
     values, vectors = np.linalg.eigh(scaled_by(unit_scale(matrix), matrix))
     values[values <= ROUNDINGS * rounding * values[..., -1:]] = 0
-    return np.sqrt(values)[..., None] * vectors.mT * np.sqrt(abs(diagonal(matrix)))[..., None, :]
+    return np.sqrt(values)[..., None] * vectors.mT * np.sqrt(np.abs(diagonal(matrix)))[..., None, :]
 
 
 def null_combinations(inverse: Inverse) -> list[np.ndarray]:

@@ -6,6 +6,7 @@ except ImportError as error:
     raise ImportError("fj.plot needs Matplotlib: pip install matplotlib") from error
 
 from fisherjax.plot.likelihood import profile, scores, surface
+from fisherjax.plot.sensitivity import design
 from fisherjax.plot.triangle import corner
 
-__all__ = ["corner", "profile", "scores", "surface"]
+__all__ = ["corner", "design", "profile", "scores", "surface"]

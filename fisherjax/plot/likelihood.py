@@ -21,13 +21,9 @@ from fisherjax.information import observed
 from fisherjax.models.model import ModelLike
 from fisherjax.names import selected
 from fisherjax.parameters import ravel
-from fisherjax.plot.style import COLOURS, LEVELS, deviance, ellipse, legend, plain
+from fisherjax.plot.style import COLOURS, LEVELS, axes, deviance, ellipse, legend, plain
 
 _MOST = 36  # histograms
-
-
-def _axes(ax: Axes | None) -> Axes:
-    return ax or plt.subplots(figsize=(4.2, 3.4), layout="constrained")[1]
 
 
 def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[Any, ...]:
@@ -64,7 +60,7 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
         if abs(covered := steps[found < cuts[-1]]).max() < reach:
             break
     _, grid, found = evaluate(covered.min(axis=0) - reach / 6, covered.max(axis=0) + reach / 6, 71)
-    ax, (x, y), colour = _axes(ax), np.moveaxis(grid, -1, 0), COLOURS[0]
+    ax, (x, y), colour = axes(ax), np.moveaxis(grid, -1, 0), COLOURS[0]
     # The root of the deviance is close to a cone, which interpolates well.
     root, edges = np.sqrt(np.maximum(found, 0)), np.sqrt([0, *cuts])
     fills = [to_rgba(colour, 0.55), to_rgba(colour, 0.22)]
@@ -99,7 +95,7 @@ def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = No
     x = centre + error * steps
     found = deviances(solution, index, x[:, None], 3 * cut)
     shown = x[(found < 1.7 * cut) | (steps**2 < 1.7 * cut)]
-    ax = _axes(ax)
+    ax = axes(ax)
     lines = [
         *ax.plot(x, found, color=COLOURS[0]),
         *ax.plot(x, steps**2, "--", color=COLOURS[1]),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -15,6 +16,10 @@ from matplotlib.patches import Ellipse
 # Okabe and Ito's, which readers with any colour vision can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 LEVELS = (0.68, 0.95)
+
+
+def axes(ax: Axes | None) -> Axes:
+    return ax or plt.subplots(figsize=(4.2, 3.4), layout="constrained")[1]
 
 
 def deviance(level: float) -> float:
