@@ -122,9 +122,22 @@ def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
             found.append(refined(restarts.run(tabu, 8, 3, study.points)[0][1]))
         found += restarts.run(refined, 8, 0.7 if guided else 6)
     value, points = refined(max(found, key=lambda each: each[0])[1], 1e-15)
-    snapped = box.snapped(points, 1e-7)
-    allowed = search.constraint is None or search.constraint.holds(snapped)
-    return snapped if allowed and search.score(study.roots(snapped)) > value - 1e-13 else points
+    for radius in (1e-3, 1e-5, 1e-7):  # so that repeats are exact, where that costs nothing
+        columns = [
+            _clustered(v, radius * size) for v, size in zip(points.T, box.width, strict=True)
+        ]
+        tidy = box.snapped(np.column_stack(columns), radius)
+        allowed = search.constraint is None or search.constraint.holds(tidy)
+        if allowed and search.score(study.roots(tidy)) > value - 1e-11:
+            return tidy
+    return points
+
+
+def _clustered(values: np.ndarray, radius: float) -> np.ndarray:
+    """Each run of values that are within `radius` of the next, replaced by its mean."""
+    ordered = np.sort(values)
+    group = np.searchsorted(ordered[1:][np.diff(ordered) > radius], values, side="right")
+    return (np.bincount(group, values) / np.bincount(group))[group]
 
 
 def _pool(search: Search, guide: Approximate) -> Pool:
