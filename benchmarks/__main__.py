@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-TOPICS = ["observed", "expected", "fit", "forecast", "design"]
+TOPICS = ["observed", "expected", "fit", "forecast", "design", "scale"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -19,7 +19,11 @@ if __name__ == "__main__":
         default=0,
         help="seconds to wait before each timed call, while the last one's memory is released",
     )
+    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     options = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu" if options.device == "cpu" else "cuda"  # for new processes
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # which share the device
+    jax.config.update("jax_platforms", os.environ["JAX_PLATFORMS"])
     print(
         f"JAX {jax.__version__} on {jax.default_backend()}, Python {platform.python_version()}, "
         f"{os.cpu_count()} cores, float64. Times are in ms."

@@ -7,6 +7,7 @@ from importlib import import_module
 from types import ModuleType
 
 from fisherjax import design, support
+from fisherjax.batching import batch, failed
 from fisherjax.errors import (
     DataError,
     DerivativeError,
@@ -36,6 +37,10 @@ from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.distribution import from_distribution
 from fisherjax.models.gaussian import gaussian
 from fisherjax.models.model import Model, joint
+from fisherjax.operators.building import operator
+from fisherjax.operators.natural import natural_gradient
+from fisherjax.operators.operator import Operator
+from fisherjax.streams import stream
 from fisherjax.validity.bias import bias
 from fisherjax.validity.check import Check, check
 
@@ -55,17 +60,20 @@ __all__ = [
     "MatrixError",
     "Model",
     "ModelError",
+    "Operator",
     "ParameterError",
     "PrecisionError",
     "RegularityError",
     "SingularWarning",
     "SizeError",
+    "batch",
     "bias",
     "check",
     "cluster",
     "design",
     "empirical",
     "expected",
+    "failed",
     "fit",
     "from_distribution",
     "gaussian",
@@ -74,9 +82,12 @@ __all__ = [
     "joint",
     "load",
     "lr_test",
+    "natural_gradient",
     "observed",
+    "operator",
     "score_test",
     "scores",
+    "stream",
     "support",
     "wald_test",
 ]

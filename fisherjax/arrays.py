@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
+from fisherjax.devices import fetched
 from fisherjax.errors import DataError, name_rows
 
 PyTree: TypeAlias = Any
@@ -38,7 +39,7 @@ def namespace(tree: PyTree) -> Any:
 
 
 def on_host(array: Any) -> Any:
-    return array if is_traced(array) else np.asarray(array)
+    return array if is_traced(array) else fetched(array)
 
 
 def frozen(tree: PyTree) -> PyTree:

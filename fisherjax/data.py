@@ -10,7 +10,17 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, Unusable, as_arrays, is_traced, leaf_name
+from fisherjax.arrays import (
+    Array,
+    PyTree,
+    Unusable,
+    as_arrays,
+    frozen,
+    is_traced,
+    leaf_name,
+    on_host,
+)
+from fisherjax.devices import fetched, shards_of
 from fisherjax.errors import DataError, listing, name_rows
 
 
@@ -41,8 +51,14 @@ class Data:
         rest = self.leaves[self.responses :], self.labels[self.responses :]
         return Data(jax.tree_util.treedef_tuple(parts), *rest, 0)
 
-    def count_rows(self) -> int:
-        """The length that all leaves share."""
+    def checksum(self) -> Any:
+        """The sum of |y| if that is one array, to tell different responses apart. Otherwise NaN."""
+        if self.responses != 1 or 0 not in self.numeric:
+            return np.float64(np.nan)
+        return abs(on_host(frozen(self.leaves[0]))).sum(dtype=float)
+
+    def count_rows(self, empty: bool = False) -> int:
+        """The length that all leaves share, which may be 0 only if `empty`."""
         lengths: dict[int, str] = {}
         for label, leaf in zip(self.labels, self.leaves, strict=True):
             shape = leaf.shape
@@ -58,7 +74,7 @@ class Data:
                 f"The data differ in their number of rows: {found}. "
                 "Put observations on the leading axis of every array."
             )
-        if not any(lengths):
+        if not (lengths if empty else any(lengths)):
             raise DataError("The data have no rows. Pass at least one observation.")
         return next(iter(lengths))
 
@@ -156,9 +172,9 @@ def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
         rows = "row" if n is None else f"of the {n:,} rows"
         raise DataError(f"{name} must hold one real number for each {rows}, but got {found}.")
     if is_traced(array):
-        return array
-    array = np.asarray(array)
-    if not (array.min() >= 0 and array.max() < np.inf):
+        return shards.spread(array) if (shards := shards_of([array])) else array
+    array = fetched(array)
+    if not (array.min(initial=0) >= 0 and array.max(initial=0) < np.inf):
         invalid = np.flatnonzero(~valid_weights(array))
         raise DataError(
             f"{name} are negative, infinite or missing in {name_rows(invalid)}. "

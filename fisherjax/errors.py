@@ -82,3 +82,8 @@ def listing(items: Sequence[object] | np.ndarray, most: int = 6) -> str:
 def name_rows(rows: np.ndarray, noun: str = "row") -> str:
     """Positions as a phrase: `row 3`, or `rows 3, 8`."""
     return f"{noun}{'s' if len(rows) > 1 else ''} {listing(rows)}"
+
+
+def is_from_callback(error: Exception) -> bool:
+    """Which is how a solver says, from compiled code, that it gave up."""
+    return "callback" in str(error).lower()

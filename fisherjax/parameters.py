@@ -104,6 +104,13 @@ _traced_split = jax.jit(split, static_argnums=1)  # traced once, not at every ca
 
 def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, Layout]:
     """The real leaves of `params` as one vector, in `ravel_pytree`'s order."""
+    real, layout = laid_out(params, root)
+    xp = namespace(real)
+    return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout
+
+
+def laid_out(params: PyTree, root: str = "theta") -> tuple[list[Any], Layout]:
+    """The real leaves of `params`, and where they sit."""
     paths, treedef = jax.tree.flatten_with_path(as_arrays(params, numbers_only=True))
     labels = tuple(leaf_name(path, root) for path, _ in paths)
     leaves = [leaf for _, leaf in paths]
@@ -118,8 +125,7 @@ def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, 
             "params holds no real numbers. Pass an array, or a pytree such as {'mu': 0.0}. "
             "A dataclass needs jax.tree_util.register_dataclass."
         )
-    xp = namespace(real)
-    return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout
+    return real, layout
 
 
 def _shape(label: str, leaf: Any) -> tuple[int, ...] | None:

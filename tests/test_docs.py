@@ -39,8 +39,9 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
 
 def test_imports_point_down():
     layers = (
-        "errors progress precision arrays parameters names data engine integration support models "
-        "matrix files information inference validity design plot"
+        "errors progress precision devices arrays parameters names data labels blocks streams "
+        "engine integration support models matrix "
+        "files information batching operators inference validity design plot"
     )
     rank = {name: i for i, name in enumerate(layers.split())}
     package = ROOT / "fisherjax"

@@ -23,7 +23,7 @@ def test_any_number_of_rows(n):
 
 @pytest.mark.parametrize("cores", [1, 3, 8])
 def test_any_number_of_cores(cores, monkeypatch):
-    monkeypatch.setattr(fold, "_cores", lambda: cores)
+    monkeypatch.setattr(fold, "cores", lambda: cores)
     for n in (16_321, 1_100_003):
         beta, y, X = logit_data(n)
         first, second = (fj.observed(logit, beta, y, X).matrix for _ in range(2))

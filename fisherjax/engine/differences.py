@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Pass
 from fisherjax.engine.program import Op
 

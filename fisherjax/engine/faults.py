@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.differences import Differences
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Arguments, Pass, Rows, write_rows
 from fisherjax.engine.program import Op
 

@@ -5,14 +5,19 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from fisherjax.devices import on_cpu
+
 Tree = TypeVar("Tree")
 
 
 def computed_once(values: Tree, counter: jax.Array | int) -> Tree:
     """The same values, behind a branch on a `counter` that is never negative.
 
-    JAX 0.10 drops an `optimization_barrier` before it fuses.
+    JAX 0.10 drops an `optimization_barrier` before it fuses. On a GPU, a branch would make the
+    host wait for each chunk.
     """
+    if not on_cpu():
+        return values
     return jax.lax.cond(
         counter >= 0, lambda v: v, lambda v: jax.tree.map(jnp.zeros_like, v), values
     )

@@ -12,8 +12,8 @@ from fisherjax.data import valid_weights
 from fisherjax.engine.assemble import Blocks, Curvature, accumulate, assemble, panels
 from fisherjax.engine.curvature import Local, minus_hessians, outer_products
 from fisherjax.engine.cut import Design, Shared
-from fisherjax.engine.fold import Chunk
 from fisherjax.engine.fusion import computed_once
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.sizes import ChunkShape, chunk_shape

@@ -213,6 +213,17 @@ def factoring_cost(eqn: Any) -> int:
     return max(map(factoring_cost, inner), default=0)
 
 
+def largest_value(jaxpr: Any) -> int:
+    """The most numbers in a value that is computed."""
+    sizes = [getattr(var.aval, "size", 0) for eqn in jaxpr.eqns for var in eqn.outvars]
+    inner = (largest_value(body) for eqn in jaxpr.eqns for body in nested(eqn.params))
+    return max([1, *sizes, *inner])
+
+
+def evaluate(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
+    return jax.core.eval_jaxpr(jaxpr, consts, *args)
+
+
 def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype: np.dtype) -> Op:
     params = dict(eqn.params)
     # A box, and what reads bits or leaves JAX, keeps the types that it was traced with.

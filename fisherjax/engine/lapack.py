@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import jax
 
+from fisherjax.devices import on_cpu
 from fisherjax.engine.jaxprs import factoring_cost
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.primitives import FACTORINGS
@@ -16,7 +17,7 @@ _UNSPLIT = 50_000  # operations; jaxlib splits from 200,000, by a count that is 
 
 
 def most_matrices(cost: int) -> int:
-    may_hang = cost and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 12)
+    may_hang = cost and on_cpu() and jax.__version_info__ < (0, 12)
     return max(1, _UNSPLIT // cost) if may_hang else sys.maxsize
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.cut import Cut, cut_of
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.lapack import most_rows
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes

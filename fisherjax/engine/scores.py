@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Arguments, Flags, Pass, counted, write_rows
 from fisherjax.engine.program import total_size
 

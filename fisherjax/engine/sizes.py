@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import psutil
 
+from fisherjax.devices import on_cpu
 from fisherjax.engine.cut import Cut
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.program import total_size
@@ -47,7 +48,7 @@ def chunk_shape(
     looked_up = total_size(op.outputs[0] for op in cut.lookups)
     assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d
     per_row = width * columns + assembly + total_size(cut.likelihood.data) + extra
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return ChunkShape(max(1, 32 * _MEMORY // per_row), columns, unrolled)
     cached = _MEMORY // (2 if alone else 16) // per_row
     least = 512 if alone else 128 if design <= 400 else 256

@@ -7,9 +7,11 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, is_traced, namespace
+from fisherjax.devices import on_cpu
 from fisherjax.engine.control import either, in_groups, loop, when
 from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.passes import Flags
+from fisherjax.errors import is_from_callback
 from fisherjax.inference.newton import Outcome, newton, unevaluated
 from fisherjax.inference.objective import Objective
 from fisherjax.inference.probe import probed
@@ -47,7 +49,7 @@ def best_of(search: Search, starts: Array, watch: Watch | None = None) -> tuple[
 
 @jax.jit
 def _compiled(search: Search, starts: jax.Array) -> tuple[Outcome, Any]:
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return _best(search, starts)
     numbers = sum(leaf.size for leaf in jax.tree.leaves(search.exact)) + 20 * starts.shape[1] ** 2
     return in_groups(_best, max(1, _CACHED // numbers))(search, starts)
@@ -70,7 +72,7 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
             try:
                 found = objective(theta)
             except (jax.errors.JaxRuntimeError, ValueError) as error:
-                if "callback" not in str(error):  # which is how a solver says that it gave up
+                if not is_from_callback(error):
                     raise
                 return unevaluated(theta).at._replace(flags=Flags(failed=np.True_))
             if watch:

@@ -29,6 +29,7 @@ from fisherjax.information.checks import (
     sample,
 )
 from fisherjax.progress import progress_line
+from fisherjax.streams import traced_stream
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     # Inside `jit`, even a copy of concrete values is traced.
     staged = jax.device_put(starts)
     direct = not is_traced((inputs, staged))
+    if task.given.feed and not direct:
+        raise traced_stream()
     xp, search = namespace((frozen(inputs), staged)), task.search
     starts = _within_bounds(task, starts if xp is np else staged, direct)
     held = _cancelled(task, starts[0], xp)

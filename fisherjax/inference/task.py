@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
+from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
 from fisherjax.data import read, read_weights, require_one_index
+from fisherjax.devices import on_cpu
 from fisherjax.engine.differences import iterates
 from fisherjax.errors import DataError, DerivativeError, ModelError, ParameterError, listing
 from fisherjax.inference.objective import Objective, expansion
@@ -46,7 +47,14 @@ class Task:
 
     @cached_property
     def problem(self) -> Problem:
-        return bind_given(self.model, self.given, self.weights)
+        problem = bind_given(self.model, self.given, self.weights)
+        if problem.feed and problem.tally:
+            return problem.sampled()
+        if not on_cpu():  # once, and not for each pass
+            return replace(
+                problem, rows=problem.rows._replace(data=jax.device_put(problem.rows.data))
+            )
+        return problem
 
     @cached_property
     def prior(self) -> Problem | None:
@@ -57,7 +65,9 @@ class Task:
             value = numbers("prior", attempt("prior", "prior(params)", log_prior, params))
             return value.sum().astype(self.given.theta.dtype)
 
-        alone = replace(self.given, data=read(None, None), n=1, weights=None, joint=False)
+        alone = replace(
+            self.given, data=read(None, None), n=1, weights=None, joint=False, feed=None
+        )
         return alone.trace(density, [log_prior])
 
     @property
@@ -84,10 +94,8 @@ class Task:
         problem, weights = self.problem, self.problem.rows.weights
         if problem.joint and not problem.likelihood.value.shape:
             return next((leaf.shape[0] for leaf in self.given.data.leaves if leaf.shape), 1)
-        if weights is None:
-            return problem.observations
-        if self.sampling is None:
-            return weights.sum()
+        if weights is None or self.sampling is None:
+            return problem.total_weight
         xp, sampling = namespace(weights), self.sampling.reshape(weights.shape)
         return (weights / xp.where(sampling > 0, sampling, 1)).sum()
 
@@ -126,7 +134,7 @@ class Task:
             raise DataError(
                 "All weights are 0, so there is nothing to fit. Give some row a weight."
             )
-        weight = 1 if weights is None else weights.mean()
+        weight = 1 if weights is None else frozen(problem.total_weight) / count
         if problem.joint and not problem.likelihood.value.shape:
             count = self.count
         # An adaptive solver's value is rougher than its derivatives.
@@ -150,10 +158,8 @@ class Task:
 
     @property
     def checksum(self) -> Any:
-        """Of a `y` that is one array, to tell fits to different responses apart. Otherwise NaN."""
-        data = self.given.data
-        y = data.leaves[0] if data.responses == 1 and 0 in data.numeric else np.asarray(np.nan)
-        return abs(on_host(frozen(y)) * 1.0).sum().astype(self.given.theta.dtype)
+        total = self.problem.tally.checksum if self.given.feed else self.given.data.checksum()
+        return namespace(total).asarray(total, self.given.theta.dtype)
 
     def at(self, theta: Array) -> Problem:
         return replace(self.problem, theta=theta)

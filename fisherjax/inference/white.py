@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree, frozen, is_traced, namespace
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.linalg import eigh
 from fisherjax.engine.passes import Arguments, Pass, counted
 from fisherjax.engine.sizes import require_room

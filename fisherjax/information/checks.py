@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.devices import take_rows
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
 from fisherjax.engine.differences import Differences, Line, natural_scale
 from fisherjax.engine.kinks import kinked, may_have_kinks
@@ -52,8 +53,7 @@ def find_kinks(problem: Problem, information: Array) -> Array:
 
 def per_observation(problem: Problem, matrix: Array) -> Any:
     """The diagonal of the information in an average observation."""
-    weights = problem.rows.weights
-    count = problem.observations if weights is None else weights.sum()
+    count = problem.total_weight
     xp = namespace((matrix, count))
     return frozen((xp.diagonal(matrix) / xp.where(count > 0, count, 1)).astype(matrix.dtype))
 
@@ -94,6 +94,7 @@ def _mean_squares(scores: jax.Array) -> jax.Array:
 
 def constant(problem: Problem) -> Problem:
     """The checks hold loops that cannot be differentiated, and need not be."""
+    problem = problem.sampled()
     theta, consts, rows = frozen((problem.theta, problem.consts, problem.rows))
     return replace(problem, theta=theta, consts=consts, rows=rows)
 
@@ -114,10 +115,4 @@ def sample(problem: Problem, most: int) -> Rows:
         rank = xp.cumsum(weights > 0)
         index = xp.searchsorted(rank, xp.arange(size) * rank[-1] // size + 1) % problem.n
         weights = weights[index]
-    data = [jnp.asarray(v)[index] if is_traced((v, index)) else _take(v, index) for v in data]
-    return Rows(data, weights.astype(problem.theta.dtype))
-
-
-def _take(leaf: Any, index: np.ndarray) -> Any:
-    on_host = jax.default_backend() == "cpu" and isinstance(leaf.dtype, np.dtype)
-    return (np.asarray(leaf) if on_host else leaf)[index]
+    return Rows([take_rows(leaf, index) for leaf in data], weights.astype(problem.theta.dtype))

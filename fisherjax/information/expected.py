@@ -37,7 +37,8 @@ def expected(
         model: An `fj.Model` with a support or a sampler, or a model from `fj.gaussian`,
             `fj.from_distribution` or `fj.joint`.
         params: A pytree of real arrays and numbers, taken as the truth.
-        x: The covariates or the design. Without them, there is one observation.
+        x: The covariates or the design. Without them, there is one observation. It may be an
+            `fj.stream`.
         weights: How many times each row counts.
         key: A JAX random key, needed only to simulate.
         draws: How many responses to simulate for each row. By default there are 100,000 in all and

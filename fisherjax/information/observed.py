@@ -10,10 +10,12 @@ from fisherjax.arrays import PyTree, is_traced
 from fisherjax.engine.information import Information
 from fisherjax.engine.scores import Scores
 from fisherjax.engine.sizes import require_room
+from fisherjax.errors import DataError
 from fisherjax.information.checks import checked_matrix, checked_scores
 from fisherjax.information.problem import Problem, bind
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.model import ModelLike
+from fisherjax.streams import Stream
 
 
 def scores(
@@ -31,6 +33,8 @@ def scores(
     Returns:
         An (n, p) array, whose columns are in the order of `Fisher.names`.
     """
+    if isinstance(y, Stream):
+        raise DataError("The scores of a stream would not fit in memory. Call it on each batch.")
     problem = bind(model, params, y, x, None, dtype)
     problem.require_observations("scores")
     require_room(
@@ -60,7 +64,8 @@ def observed(
     Args:
         model: `loglik(params, y, x)` for one observation, an `fj.Model` or an `fj.joint`.
         params: A pytree of real arrays and numbers. Other leaves are passed on unchanged.
-        y: The responses: arrays or data frames with observations on the leading axis.
+        y: The responses: arrays or data frames with observations on the leading axis. Or an
+            `fj.stream`, whose batches hold `x` and `weights` too.
         x: The covariates, likewise. Without them the call is `loglik(params, y)`.
         weights: How many times each row counts. A row of weight 0 may hold anything.
         dtype: `jnp.float32` opts in to single precision.

@@ -21,7 +21,7 @@ def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
     """A phrase for the observations flagged in a (rows, observations in a row) array."""
     if problem.joint and flags.size < max(2, problem.observations):
         return "for this data set", np.zeros(0, int)
-    rows = np.flatnonzero(flags)
+    rows = np.flatnonzero(flags) + problem.first
     if not len(rows):
         return "once summed over the rows", rows
     return f"in {name_rows(rows, 'contribution' if problem.joint else 'row')}", rows
@@ -33,11 +33,17 @@ def _named(problem: Problem, flags: np.ndarray) -> str:
 
 def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherError:
     job = Faults(problem.likelihood, order)
+
+    def any_in(part: Problem) -> bool:
+        missing, indices, *others = _locate(part, job, part.arguments())
+        return any(flags.any() for flags in [*missing, *(pair[0] for pair in indices), *others])
+
+    problem = problem.narrowed(any_in)
     found = _locate(problem, job, problem.arguments())
 
     def rows_of(flags: np.ndarray) -> np.ndarray:
         flags = flags[0] if problem.joint else flags
-        return np.flatnonzero(flags.reshape(*flags.shape[:1], -1).any(axis=-1))
+        return np.flatnonzero(flags.reshape(*flags.shape[:1], -1).any(axis=-1)) + problem.first
 
     for label, flags in zip(problem.labels, found.missing, strict=True):
         if flags.any():
@@ -92,6 +98,7 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
 
 def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
     job = Differences(problem.likelihood, order)
+    problem = problem.narrowed(lambda part: part.fold(job, line))
     place, rows = _where(problem, _locate(problem, job, line))
     names = sorted({op.name for op in problem.likelihood.suspects})
     return DerivativeError(

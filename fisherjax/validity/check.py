@@ -7,7 +7,7 @@ import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced
 from fisherjax.engine.differences import natural_scale
-from fisherjax.errors import DerivativeError, ModelError, RegularityError
+from fisherjax.errors import DataError, DerivativeError, ModelError, RegularityError
 from fisherjax.information.expectation.closed_form import closed_form
 from fisherjax.information.expectation.diagnosis import diagnose
 from fisherjax.information.expectation.integral import integral
@@ -82,6 +82,8 @@ def check(
     """
     model = as_model(model)
     given = gather(model, params, None, x, None, None)
+    if given.feed:
+        raise DataError("check reports on each row, so it takes no stream. Pass one batch's x.")
     if is_traced((given.theta, given.data.leaves)):
         raise ModelError("check returns a report, so call it outside jit, vmap and grad.")
     report = Check(list(given.layout.names), "", "")

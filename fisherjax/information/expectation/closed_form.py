@@ -30,6 +30,7 @@ from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 
 def closed_form(model: Gaussian, given: Given) -> jax.Array:
     problem, job = bind_gaussian(model, given)
+    problem.require_room()
     return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
 
 
@@ -40,7 +41,6 @@ def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]
 
     kind = Correlated if model.parts.correlated else Uncorrelated
     problem = unstopped(given.trace(parts, model.sources))
-    problem.require_room()
     seam = _seam(problem.likelihood, kind)
     job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
     return body_problem(problem, seam), job
@@ -79,7 +79,7 @@ class ClosedForm(Expectation):
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         common, trace = prepared.common
         ((mean, noise), flags), n = self.linear(common, local, flags), len(local.weights)
-        root = self.factor(self._root(mean, noise, n))
+        root = self.factor(self.columns([mean, noise], n, self.cut.size))
         curvature = from_factors(root, root, local.weights)
         if trace is None:
             return curvature, flags
@@ -87,11 +87,12 @@ class ClosedForm(Expectation):
         direct = [own + count * each for own, each in zip(curvature.direct, trace, strict=True)]
         return curvature._replace(direct=direct), flags
 
-    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
-        mean, noise = linear
-        return Sandwich(self._root(mean, noise, point.n), None, jnp.zeros(point.n, bool))
+    def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
+        return Sandwich(self.columns(linear, point.n, width), None, jnp.zeros(point.n, bool))
 
-    def _root(self, mean: Linear, noise: Linear, n: int) -> jax.Array:
+    def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
+        mean, noise = linear
+
         def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
             whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
             return whitened.reshape(-1, jacobian.shape[-1])
@@ -107,7 +108,8 @@ class ClosedForm(Expectation):
             each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
             return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
 
-        return jax.vmap(root)(noise.value, jnp.asarray(noise.jacobian))
+        jacobian = jnp.asarray(noise.jacobian)
+        return _over_rows(root, len(jacobian), noise.value, jacobian)
 
 
 def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:

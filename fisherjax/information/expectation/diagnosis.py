@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.engine.fold import Chunk
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Arguments, Pass, write_rows
 from fisherjax.engine.sizes import chunk_shape
 from fisherjax.errors import RegularityError, listing, name_rows
@@ -97,10 +97,12 @@ def diagnose(problem: Problem, integrand: Integrand) -> Findings:
 
 
 def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) -> RegularityError:
+    problem = problem.narrowed(lambda part: diagnose(part, integrand).rows.cause.any())
     found = diagnose(problem, integrand)
     cause = Cause(found.rows.cause.max()) or Cause.BIASED
     rows = np.flatnonzero(found.rows.cause == cause)
     first = RowFindings(*(v[rows[0] if len(rows) else 0] for v in found.rows))
+    rows += problem.first
     counted = problem.n if problem.rows.weights is None else np.count_nonzero(problem.rows.weights)
     place = f" in {name_rows(rows)}" * (problem.n > 1 and len(rows) > 0)
     place += " (later rows were not tried)" * bool(found.rows.seen.sum() < counted)

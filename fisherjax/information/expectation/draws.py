@@ -12,9 +12,9 @@ from jax.lax import stop_gradient
 from fisherjax.arrays import PyTree
 from fisherjax.data import valid_weights
 from fisherjax.engine.differences import Line, natural_scale
-from fisherjax.engine.fold import Chunk
 from fisherjax.engine.head import Head
 from fisherjax.engine.jacobians import Linear, without_derivative
+from fisherjax.engine.job import Chunk
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Flags, Pass
 from fisherjax.engine.program import split_like, total_size

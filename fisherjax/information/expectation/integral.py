@@ -46,13 +46,13 @@ from fisherjax.integration.moments import Moments
 def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Array:
     """With `look_nearby`, the score must have mean zero 0.1 standard errors away as well."""
     problem, job = bind_integral(whole, integrand)
+    problem.require_room()
     matrix, flags = problem.fold(job, problem.arguments())
     return checked_integral(whole, problem, job, matrix, flags, look_nearby)
 
 
 def bind_integral(whole: Problem, integrand: Integrand) -> tuple[Problem, "Integral"]:
     problem, seam = body_problem(whole, integrand.seam), integrand.seam
-    problem.require_room()
     return problem, Integral(seam.body, 1, is_traced(problem.rows.weights), False, seam, integrand)
 
 
@@ -155,17 +155,21 @@ class Integral(Expectation):
         weights = jnp.where(causes == Cause.NONE, local.weights, 0)
         return from_factors(left, right, weights), flags
 
-    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
-        integrand, values, n, p = self.integrand, [v for v, _ in linear], point.n, point.theta.size
+    def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
+        integrand, values, n = self.integrand, [v for v, _ in linear], point.n
         moments = integrand.for_rows(integrand.moments(values, jnp.asarray(True)), n)
-        J, size = integrand.jacobian(linear, n, p), len(moments.second)
+        J, size = integrand.jacobian(linear, n, width), len(moments.second)
         fixed, along = jax.lax.stop_gradient((moments, J))
         causes = jnp.maximum(
             density_faults(fixed, integrand.normalized, awakening(integrand, values, *point)),
             score_faults(project(fixed, along), integrand.centred),
         )
         F = moments.second.transpose(2, 0, 1).reshape(n, len(J) // n, size, size)
-        return Sandwich(J.reshape(n, J.size // (n * p), p), F, causes.reshape(n, -1).any(axis=1))
+        return Sandwich(self.columns(linear, n, width), F, causes.reshape(n, -1).any(axis=1))
+
+    def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
+        J = self.integrand.jacobian(linear, n, width)
+        return J.reshape(n, J.size // (n * width), width)
 
     def _causes(self, moments: Moments, J: jax.Array, local: Local, values: list[Any]) -> jax.Array:
         integrand, (shared, data, _, weights) = self.integrand, local

@@ -112,12 +112,17 @@ class Expectation(Information):
             rows = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=n)
             return rows(values, data)
 
-        found, body = self.sandwich(linear, point), self.likelihood
+        found, body = self.sandwich(linear, point, theta.size), self.likelihood
         return found._replace(
             refused=found.refused | test(body.faulty), doubtful=test(body.doubtful)
         )
 
-    def sandwich(self, linear: list[Linear], point: Point) -> Sandwich:
+    def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
+        """For Jacobians with `width` columns."""
+        raise NotImplementedError
+
+    def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
+        """The J of `sandwich`, which is linear in the Jacobians."""
         raise NotImplementedError
 
     def factor(self, jacobian: jax.Array) -> Factor:

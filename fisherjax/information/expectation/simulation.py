@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced, nan_unless
-from fisherjax.engine.fold import fold
 from fisherjax.engine.passes import Rows
 from fisherjax.engine.seam import split_at_y
 from fisherjax.errors import ModelError, RegularityError, listing
@@ -34,7 +33,8 @@ def bind_simulation(
 ) -> tuple[Problem, Problem, Problem, Simulation, jax.Array]:
     """The problems of the log-likelihood, its body and the sampler; the job; and the key's bits."""
     whole, sampler = _bind(model, given)
-    key, draws = key_bits(key), _count_draws(draws, given)
+    both = replace(whole, labels=whole.labels + sampler.labels)  # a stream is counted first
+    key, draws = key_bits(key), _count_draws(draws, both.observations, given.joint)
     seam, head = split_at_y(whole.likelihood, False, False)
     problem = body_problem(whole, seam)
     problem.require_room(copies=8)
@@ -46,7 +46,7 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
     whole, problem, sampler, job, key = bind_simulation(model, given, key, draws)
     spoiler, sampler = unless_followed(job, whole, sampler, key), constant(sampler)
     arguments = problem.arguments(), (sampler.consts, key)
-    totals = fold(job, arguments, (problem.rows, sampler.rows.data), problem.n)
+    totals = problem.fold(job, arguments, sampler)
 
     direct, flags = not is_traced(totals), totals.flags
     whole, problem = constant(whole), constant(problem)
@@ -122,9 +122,9 @@ def key_bits(key: Any) -> jax.Array:
         ) from error
 
 
-def _count_draws(draws: int | None, given: Given) -> int:
+def _count_draws(draws: int | None, n: int, joint: bool) -> int:
     if draws is None:
-        return 2000 if given.joint else max(16, -(-100_000 // given.n))
+        return 2000 if joint else max(16, -(-100_000 // n))
     if not isinstance(draws, Integral) or draws < 2:
         raise ModelError(f"draws must be a whole number of 2 or more, but got {draws!r}.")
     return int(draws)

@@ -1,0 +1,181 @@
+"""`vmap` for more items than memory holds, on every local device."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import FIRST_EXCEPTION, wait
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, Unusable, as_arrays, is_traced
+from fisherjax.blocks import aligned
+from fisherjax.devices import cores, in_thread, lane_devices, on_cpu
+from fisherjax.engine.jaxprs import evaluate, factoring_cost, largest_value, opened, structure
+from fisherjax.engine.lapack import most_matrices
+from fisherjax.engine.sizes import require_room
+from fisherjax.errors import DataError, is_from_callback, listing
+from fisherjax.progress import progress_line
+
+_CACHED = 1 << 17  # numbers in the largest value of a group of items
+_STEPS = 16  # groups in one dispatch
+
+
+def batch(
+    fn: Callable[..., PyTree], *args: PyTree, in_axes: Any = 0, progress: bool | None = None
+) -> PyTree:
+    """What `jax.vmap(fn, in_axes)(*args)` gives, in bounded memory and on all local devices.
+
+    An item that fails is NaN, and does not end the run, even if a solver raises an error for it.
+    `fj.failed` finds such items.
+
+    Args:
+        fn: For one item, such as a forecast or a fit.
+        *args: Pytrees of arrays, or data frames.
+        in_axes: As for `jax.vmap`: the axis of items in each argument, or None for a shared one.
+        progress: Whether to show a progress bar. By default it appears after 3 seconds.
+    """
+    items, rebuilt = _mapped(args, in_axes)
+    n, types = len(items[0]), [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]
+    closed, results = jax.make_jaxpr(lambda *item: fn(*rebuilt(item)), return_shape=True)(*types)
+    (jaxpr, consts), (shapes, tree) = opened(closed), jax.tree.flatten(results)
+    safe = most_matrices(max(map(factoring_cost, jaxpr.eqns), default=0))
+    group = max(1, min(_CACHED * (1 if on_cpu() else 512) // largest_value(jaxpr), safe, n))
+    if not (slot := _slot(structure(jaxpr))):
+        slot.append(_compile(jaxpr))
+    if is_traced((items, consts, jax.device_put(0))) or not n:
+        return jax.tree.unflatten(tree, slot[0](group, consts, items))
+
+    numbers = sum(shape.size for shape in shapes)
+    require_room(n, numbers, np.dtype(float), 1, "Return less for each item, such as the errors.")
+    devices = lane_devices(cores())
+    group = min(group, -(-n // len(devices)))
+    steps = int(np.clip(n // (group * 4 * len(devices)), 1, _STEPS))
+    found = [aligned((n, *shape.shape), shape.dtype) for shape in shapes]
+    with progress_line("batch", progress, n) as show:
+        _Run(slot[0], group, group * steps, items, found).on(devices, consts, show)
+    return jax.tree.unflatten(tree, jax.device_put(found))
+
+
+def failed(results: PyTree) -> np.ndarray:
+    """Which items hold a NaN or a failed fit, in a result of `batch` or `vmap`."""
+    parts = jax.tree.leaves(results, is_leaf=lambda node: hasattr(node, "converged"))
+    flags = [~np.asarray(p.converged) if hasattr(p, "converged") else np.isnan(p) for p in parts]
+    if not flags or any(each.ndim == 0 for each in flags):
+        raise DataError("failed takes the result of fj.batch, with items on its leading axis.")
+    return np.flatnonzero(np.any([f.any(axis=tuple(range(1, f.ndim))) for f in flags], axis=0))
+
+
+def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTree]]:
+    """The arrays with items on their first axis, and the arguments for one item of each."""
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+    outer: Any
+    try:
+        axes, outer = jax.tree.flatten(in_axes, is_leaf=lambda axis: axis is None)
+        parts = list(zip(axes, outer.flatten_up_to(args), strict=True))
+    except ValueError as error:
+        raise DataError(
+            f"in_axes must be one axis, or one for each of the {len(args)} arguments."
+        ) from error
+    trees: dict[int, Any] = {
+        i: jax.tree.flatten(as_arrays(part))
+        for i, (axis, part) in enumerate(parts)
+        if axis is not None
+    }
+    items = []
+    for i, (leaves, _) in trees.items():
+        for leaf in leaves:
+            if not -getattr(leaf, "ndim", 0) <= axes[i] < getattr(leaf, "ndim", 0):
+                found = leaf.reason if isinstance(leaf, Unusable) else f"has no axis {axes[i]}"
+                raise DataError(
+                    f"An argument {found}. To share it among the items, give it None in in_axes."
+                )
+            items.append((np if isinstance(leaf, np.ndarray) else jnp).moveaxis(leaf, axes[i], 0))
+    if len(sizes := sorted({len(leaf) for leaf in items})) != 1:
+        raise DataError(
+            f"The arguments must have one number of items, but have {listing(sizes) or 'none'}. "
+            "Put the items on the axes that in_axes names."
+        )
+
+    def rebuilt(item: Any) -> PyTree:
+        values = iter(item)
+        own = {
+            i: tree.unflatten([next(values) for _ in leaves]) for i, (leaves, tree) in trees.items()
+        }
+        return outer.unflatten(own.get(i, part) for i, (_, part) in enumerate(parts))
+
+    return items, rebuilt
+
+
+@lru_cache(maxsize=32)
+def _slot(key: Any) -> list[Any]:
+    """A place for the compiled code of a function that has this structure."""
+    return []
+
+
+def _compile(jaxpr: Any) -> Any:
+    def run(group: int, consts: list[Any], items: list[Any]) -> list[jax.Array]:
+        def one(item: list[Any]) -> list[jax.Array]:
+            return evaluate(jaxpr, consts, *item)
+
+        if group >= len(items[0]):
+            return jax.vmap(one)(items)
+        return jax.lax.map(one, items, batch_size=group if group > 1 else None)
+
+    return jax.jit(run, static_argnums=0)
+
+
+class _Run(NamedTuple):
+    compiled: Any
+    group: int
+    block: int  # items in one dispatch
+    items: list[Any]
+    found: list[np.ndarray]
+
+    def on(self, devices: list[Any], consts: Any, show: Callable[..., None]) -> None:
+        """Each lane takes the next block when it is free, since items may differ in their cost."""
+        n, lock, stop = len(self.items[0]), threading.Lock(), threading.Event()
+        run = self._replace(
+            items=[np.asarray(v) if isinstance(v.dtype, np.dtype) else v for v in self.items]
+        )
+        blocks = iter(range(0, n, self.block))
+
+        def lane(device: Any, once: bool = False) -> None:
+            own = jax.device_put(consts, device)
+            while not stop.is_set() and (first := next(blocks, None)) is not None:
+                index = np.arange(first, min(first + self.block, n))
+                run._fill(index, own, device)
+                with lock:
+                    show("", len(index))
+                if once:
+                    return
+
+        lane(devices[0], once=True)  # which compiles, so that the others need not
+        started = [in_thread(lane, device) for device in devices]
+        try:
+            wait(started, return_when=FIRST_EXCEPTION)
+        finally:
+            stop.set()
+        for each in started:
+            each.result()
+
+    def _fill(self, index: np.ndarray, consts: Any, device: Any) -> None:
+        """If the items raise an error together, halve them until the one at fault is alone."""
+        padded = np.resize(index, self.block)
+        try:
+            items = jax.device_put([leaf[padded] for leaf in self.items], device)
+            values: list[Any] = [
+                np.asarray(v)[: len(index)] for v in self.compiled(self.group, consts, items)
+            ]
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not is_from_callback(error):
+                raise
+            if len(index) > 1:
+                for half in np.array_split(index, 2):
+                    self._fill(half, consts, device)
+                return
+            values = [np.nan if jnp.issubdtype(v.dtype, jnp.inexact) else 0 for v in self.found]
+        for whole, value in zip(self.found, values, strict=True):
+            whole[index[0] : index[-1] + 1] = value

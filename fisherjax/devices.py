@@ -1,0 +1,142 @@
+"""Where arrays live: on which kind of device, and over which mesh or processes."""
+
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.sharding import NamedSharding, PartitionSpec
+
+from fisherjax.errors import DataError, FisherError
+
+Result = TypeVar("Result")
+MOST_LANES = 8
+_POOL = ThreadPoolExecutor(64, "fisherjax")  # threads start when they are needed
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    process = psutil.Process()
+    return (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
+
+
+def in_thread(f: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    x64 = jax.config.read("jax_enable_x64")
+
+    def run() -> Result:
+        with jax.enable_x64(x64):  # a thread does not inherit its parent's context
+            return f(*arguments)
+
+    return _POOL.submit(run)
+
+
+def lane_devices(most: int) -> list[Any]:
+    """A device for each thread that feeds work from the host. None is the default one."""
+    devices = jax.local_devices()
+    return list(devices) if len(devices) > 1 else [None] * (min(cores(), most) if on_cpu() else 1)
+
+
+class Shards(NamedTuple):
+    """Rows are divided over these axes of a mesh."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return int(np.prod([self.mesh.shape[axis] for axis in self.axes]))
+
+    def spread(self, tree: Any, *axes: Any) -> Any:
+        """Only explicit axes need to be told."""
+        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
+        return jax.sharding.reshard(tree, sharding) if self.mesh.are_all_axes_explicit else tree
+
+
+def shards_of(leaves: list[Any]) -> Shards | None:
+    """How the rows of these arrays are divided among devices, if they are."""
+    for leaf in leaves:
+        if not isinstance(leaf, jax.Array) or not leaf.ndim:
+            continue
+        traced = isinstance(leaf, jax.core.Tracer)
+        sharding = jax.typeof(leaf).sharding if traced else leaf.sharding
+        if not isinstance(sharding, NamedSharding) or sharding.mesh.size < 2:
+            continue
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.manual_axes:  # the caller's own `shard_map` has divided them
+            return None
+        axes = (*sharding.spec, None)[0]
+        if traced and not mesh.are_all_axes_explicit:  # whose division a tracer does not show
+            axes = mesh.axis_names
+        found = axes and Shards(mesh, (axes,) if isinstance(axes, str) else tuple(axes))
+        if found and len(leaf) % found.size == 0:
+            return found
+    return None
+
+
+def take_rows(leaf: Any, index: Any) -> Any:
+    """A few rows, without moving the others."""
+    traced = isinstance(leaf, jax.core.Tracer) or isinstance(index, jax.core.Tracer)
+    if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).size > 1:
+        rows = _taker(mesh)(leaf, index)
+        return rows if isinstance(rows, jax.core.Tracer) else fetched(rows)
+    if (
+        not traced
+        and isinstance(leaf.dtype, np.dtype)
+        and (on_cpu() or isinstance(leaf, np.ndarray))
+    ):
+        return np.asarray(leaf)[index]
+    return jnp.asarray(leaf)[index]
+
+
+@lru_cache(maxsize=8)
+def _taker(mesh: Any) -> Callable[..., jax.Array]:
+    whole = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+    return jax.jit(lambda leaf, index: leaf.at[index].get(out_sharding=whole))
+
+
+def fetched(array: Any) -> np.ndarray:
+    """As NumPy. If other processes hold parts of it, they must all ask."""
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return _all_gather(array, tiled=True)
+    return np.asarray(array)
+
+
+def _all_gather(array: Any, tiled: bool = False) -> np.ndarray:
+    from jax.experimental.multihost_utils import process_allgather
+
+    return process_allgather(array, tiled)
+
+
+def from_every_process(compute: Callable[[], Result]) -> list[Result]:
+    """In their order. A failure in one is raised in all, which would otherwise wait for ever."""
+    if jax.process_count() == 1:
+        return [compute()]
+    failure: Exception | None = None
+    try:
+        own: Any = compute()
+    except Exception as error:
+        failure, message = error, f"Process {jax.process_index()} failed: {error}"
+        own = (
+            type(error)(message, error.rows)
+            if isinstance(error, FisherError)
+            else DataError(message)
+        )
+    data = np.frombuffer(pickle.dumps(own), np.uint8)
+    sizes = _all_gather(np.int32(len(data)))
+    padded = _all_gather(np.pad(data, (0, (1 << int(sizes.max()).bit_length()) - len(data))))
+    found = [pickle.loads(row[:size].tobytes()) for row, size in zip(padded, sizes, strict=True)]
+    if errors := [each for each in found if isinstance(each, FisherError)]:
+        raise errors[0] from failure
+    return found

@@ -1,0 +1,140 @@
+"""A pass over data, and the compiled pieces from which each driver runs it."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial, reduce
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from fisherjax.arrays import PyTree
+from fisherjax.devices import Shards, on_cpu
+from fisherjax.precision import full_products
+
+
+class Chunk(NamedTuple):
+    """Rows `start` onward. All are real, but those outside `mask` belong to another chunk."""
+
+    rows: PyTree
+    mask: jax.Array
+    start: Any
+
+
+class Job(Protocol):
+    """A pass over data. States merge by addition. Equal jobs share compiled code."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def most_rows(self) -> int:
+        """A hard limit on the rows in a chunk."""
+
+    def __hash__(self) -> int: ...
+
+    def chunk_rows(self, alone: bool) -> int:
+        """Rows in a chunk. One that runs `alone` on the machine is larger, for XLA to divide."""
+
+    def prepare(self, arguments: PyTree) -> PyTree:
+        """The work that all chunks share."""
+
+    def start(self, shared: PyTree) -> PyTree: ...
+
+    def step(self, shared: PyTree, state: PyTree, chunk: Chunk) -> PyTree: ...
+
+    def finish(self, shared: PyTree, state: PyTree) -> PyTree: ...
+
+
+def rows_in_chunk(job: Job, alone: bool) -> int:
+    return min(job.chunk_rows(alone), job.most_rows)
+
+
+def _whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
+    """The fold as one program, which JAX can transform."""
+    shared = job.prepare(arguments)
+    return job.finish(shared, _loop(job, shared, rows, n, rows_in_chunk(job, alone=True), 0))
+
+
+def _sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
+    """Each device folds the rows that it holds, and only the sums travel."""
+    length, axes = n // shards.size, shards.axes
+
+    def own(arguments: PyTree, rows: PyTree) -> PyTree:
+        shared, size = job.prepare(arguments), rows_in_chunk(job, alone=not on_cpu())
+        state = _loop(
+            job, shared, rows, length, size, jax.lax.axis_index(axes).astype(int) * length
+        )
+        return job.finish(
+            shared, jax.tree.map(lambda v: jax.lax.psum(v, axes).astype(v.dtype), state)
+        )
+
+    specs = PartitionSpec(), PartitionSpec(axes)
+    run = jax.shard_map(own, mesh=shards.mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return run(shards.spread(arguments), shards.spread(rows, axes))
+
+
+def _loop(job: Job, shared: PyTree, rows: PyTree, n: int, most: int, offset: Any) -> PyTree:
+    count = -(-n // most)
+    size = -(-n // count)
+
+    def step(i: Any, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(rows, n, size, i * size, n, offset))
+
+    if count == 1:
+        return step(0, job.start(shared))
+    # Reverse mode then keeps one chunk's intermediate values, not those of every row.
+    return jax.lax.fori_loop(0, count, jax.checkpoint(step, prevent_cse=False), job.start(shared))
+
+
+def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: Any) -> Chunk:
+    """Rows `first` to `end`, at most `size`. A short chunk slides back over real rows: no copy."""
+    start = jnp.minimum(first, length - size)
+    index = start + jnp.arange(size)
+    sliced = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), rows)
+    return Chunk(sliced, (index >= first) & (index < end), offset + start)
+
+
+def _advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
+    """The new state, and a value to wait on: the state itself is given away at the next call."""
+    size, (first, end, offset) = rows_in_chunk(job, alone=False), span
+    length = next(map(len, jax.tree.leaves(block)), 1 << 30)
+
+    def step(i: jax.Array, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(block, length, size, first + i * size, end, offset))
+
+    count = (end - first + size - 1) // size
+    return jax.lax.fori_loop(0, count, step, state), count
+
+
+def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
+    return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))
+
+
+class Compiled(NamedTuple):
+    whole: Any
+    sharded: Any
+    prepare: Any
+    start: Any
+    advance: Any
+    finish: Any
+
+
+@lru_cache(maxsize=128)
+def compiled(job: Job) -> Compiled:
+    def jit(f: Callable[..., Any], **options: Any) -> Any:
+        def run(*args: Any) -> Any:
+            with full_products(job.dtype):
+                return f(*args)
+
+        return jax.jit(run, **options)
+
+    return Compiled(
+        jit(partial(_whole, job), static_argnums=0),
+        jit(partial(_sharded, job), static_argnums=(0, 1)),
+        jit(job.prepare),
+        jit(job.start),
+        jit(partial(_advance, job), donate_argnums=1),
+        jit(partial(_finish, job)),
+    )

@@ -1,0 +1,1 @@
+"""Information that is too large to write down, as a linear map."""

@@ -1,0 +1,142 @@
+"""From a model and its rows to an `Operator`."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced, namespace
+from fisherjax.engine.program import total_size
+from fisherjax.errors import DataError, ModelError, ParameterError
+from fisherjax.information.checks import constant, disagrees, find_kinks, sample
+from fisherjax.information.expectation.closed_form import bind_gaussian
+from fisherjax.information.expectation.diagnosis import not_regular
+from fisherjax.information.expectation.integral import Integral, bind_integral
+from fisherjax.information.expectation.integrand import bind_support
+from fisherjax.information.problem import Problem, bind_given, gather
+from fisherjax.information.refusals import has_kinks, not_finite
+from fisherjax.models.gaussian import Gaussian
+from fisherjax.models.model import ModelLike, as_model
+from fisherjax.operators.form import Form, form_of
+from fisherjax.operators.operator import Operator
+from fisherjax.operators.product import Chunks, prepare
+from fisherjax.parameters import Layout, laid_out
+from fisherjax.streams import Stream
+
+_KEPT = 1 << 27  # values that the rows of one chunk compute, of which a linearisation keeps some
+KINDS = ("expected", "observed", "empirical")
+
+
+def operator(
+    model: ModelLike,
+    params: PyTree,
+    x: PyTree,
+    *,
+    y: PyTree = None,
+    kind: str = "expected",
+    weights: Any = None,
+) -> Operator:
+    """The information as a linear map, for a model with too many parameters for a matrix.
+
+    It works in the floating-point type of `params`, and under `jit`.
+
+    Args:
+        model: As for `fj.expected`, which must be exact, or for `fj.observed`.
+        params: A pytree, such as the parameters of a Flax model or an Equinox module.
+        x: The covariates, or None.
+        y: The responses. The expected information does not use them.
+        kind: `"expected"`, `"observed"` or `"empirical"`.
+        weights: How many times each row counts.
+
+    Raises:
+        FisherError: As the dense functions do. Under `jit`, every result of the operator is NaN.
+    """
+    return build(model, params, x, y, kind, weights, confirm=True)[0]
+
+
+def build(
+    model: ModelLike, params: PyTree, x: PyTree, y: PyTree, kind: str, weights: Any, confirm: bool
+) -> tuple[Operator, Any]:
+    """And the total weight. With `confirm`, doubtful derivatives are checked by differences."""
+    problem, form = _bind(model, params, x, y, kind, weights)
+    order, at = 1 + (kind == "observed"), _chunks(problem, form)
+    kept, flags = prepare(form, order == 2, at)
+    direct, problem = not is_traced(flags), constant(problem)
+    if direct and flags.failed:
+        raise not_finite(problem, order, np.zeros(problem.theta.size, bool))
+    if direct and flags.irregular:
+        assert isinstance(form.job, Integral)
+        raise not_regular(problem, form.job.integrand)
+    ok, unknown = ~flags.refused, np.zeros(problem.theta.size, problem.theta.dtype)
+    if confirm:
+        rows = sample(problem, 32)  # a wrong rule shows in a few, and all would take many products
+        few = replace(problem, rows=rows, n=len(rows.weights))
+        ok &= ~jnp.asarray(disagrees(few, order, lambda: jnp.asarray(unknown), flags, direct))
+    if confirm and order == 2:
+        jumps = find_kinks(problem, unknown)
+        if direct and jumps.any():
+            raise has_kinks(problem, np.asarray(jumps))
+        ok &= ~jumps.any()
+    assert isinstance(problem.layout, Layout)
+    return Operator(at, kept, ok, form, problem.layout.untraced(), kind), problem.total_weight
+
+
+def _bind(
+    model: ModelLike, params: PyTree, x: PyTree, y: PyTree, kind: str, weights: Any
+) -> tuple[Problem, Form]:
+    if kind not in KINDS:
+        raise ParameterError(f"kind must be 'expected', 'observed' or 'empirical', not {kind!r}.")
+    if kind != "expected" and y is None:
+        raise DataError(f"The {kind} information needs the responses. Pass y.")
+    if isinstance(x, Stream) or isinstance(y, Stream):
+        raise DataError("An operator keeps its rows, so it takes no stream. Pass a sample of them.")
+    model, dtype = as_model(model), jnp.result_type(float, *laid_out(params)[0])
+    given = gather(
+        model,
+        params,
+        None if kind == "expected" else y,
+        x,
+        weights,
+        jnp.promote_types(dtype, jnp.float32),
+    )
+    if kind != "expected":
+        problem = bind_given(model, given, weights)
+        if kind == "empirical":
+            problem.require_observations("outer products of scores")
+        return problem, form_of(problem.likelihood, None)
+    if isinstance(model, Gaussian):
+        problem, closed = bind_gaussian(model, given)
+        return problem, form_of(problem.likelihood, replace(closed, traced_weights=False))
+    if not (bound := bind_support(model, given)):
+        raise ModelError(
+            "An expected operator needs fj.gaussian or a support, as in fj.Model(loglik, "
+            "fj.support.integers(0, classes - 1)). Otherwise draw y from the model, and pass "
+            "kind='empirical'."
+        )
+    problem, job = bind_integral(*bound)
+    return problem, form_of(problem.likelihood, replace(job, traced_weights=False))
+
+
+def _chunks(problem: Problem, form: Form) -> Chunks:
+    """Rows of weight 0 may hold anything, so a real row takes their place, and that of padding."""
+    (data, weights), n, body = problem.rows, problem.n, form.body
+    work = sum(
+        op.work + total_size(op.outputs) for op in body.program.ops if op.outputs[0] in body.per_row
+    )
+    work += form.job.integrand.numbers if isinstance(form.job, Integral) else 0
+    count = -(-n // int(np.clip(_KEPT // max(work, 1), 1, n)))
+    size, xp = -(-n // count), namespace(weights)
+    shape, index = () if form.job else body.value.shape, np.arange(count * size)
+    if weights is not None or count * size > n:
+        weights = np.ones(n) if weights is None else weights
+        weights = xp.pad(weights, [(0, count * size - n)] + [(0, 0)] * len(shape))
+        if not problem.joint:
+            index = xp.where(weights == 0, weights.argmax(), index)
+            data = [(jnp.asarray(leaf) if is_traced(index) else leaf)[index] for leaf in data]
+    weights = np.ones((n, *shape)) if weights is None else weights
+    rows = jax.tree.map(
+        lambda v: v.reshape(count, size, *v.shape[1:]), (data, weights.astype(problem.theta.dtype))
+    )
+    return jax.device_put(Chunks(problem.theta, problem.consts, *rows))

@@ -1,0 +1,192 @@
+"""The information of a model with too many parameters for a matrix."""
+
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.errors import MatrixError, ParameterError, listing
+from fisherjax.operators.diagonal import diagonal
+from fisherjax.operators.form import Form
+from fisherjax.operators.lanczos import leading
+from fisherjax.operators.product import Chunks, Linearised, product
+from fisherjax.parameters import Layout, laid_out, split
+from fisherjax.precision import full_products
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Operator:
+    """An information matrix, summed over rows, that is applied and never formed.
+
+    It comes from `fj.operator`, and is an immutable pytree. Vectors are pytrees like `params`.
+    """
+
+    _at: Chunks
+    _kept: Linearised | None
+    _ok: Any
+    _form: Form = field(metadata=_STATIC)
+    _layout: Layout = field(metadata=_STATIC)
+    kind: str = field(metadata=_STATIC)
+
+    __array_ufunc__ = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self._at.theta.size,) * 2
+
+    def __repr__(self) -> str:
+        return f"Operator of the {self.kind} information in {self.shape[0]:,} parameters"
+
+    def __matmul__(self, v: PyTree) -> PyTree:
+        leaves, layout = self._read(v)
+        return layout.holding(_apply(self, leaves))
+
+    def diagonal(self, key: jax.Array | None = None, draws: int = 100) -> PyTree:
+        """It is exact. With a `key`, it is Hutchinson's unbiased estimate from `draws` products.
+
+        The exact one takes a few products' time for dense layers. For the observed information it
+        takes one product for each of their units, and for each parameter outside them.
+        """
+        return self._layout.unravel(self._diagonal(key, draws))
+
+    def trace(self, key: jax.Array | None = None, draws: int = 100) -> jax.Array:
+        """The sum of `diagonal`."""
+        return self._diagonal(key, draws).sum()
+
+    def solve(
+        self,
+        v: PyTree,
+        damping: Any = 0.0,
+        *,
+        tolerance: float | None = None,
+        max_steps: int = 2000,
+    ) -> PyTree:
+        """(F + damping I)⁻¹ v, by conjugate gradients on a unit diagonal.
+
+        Args:
+            v: A pytree like `params`.
+            damping: Like F, it is on the scale of a sum over the rows.
+            tolerance: Of the relative residual: 1e-10 by default, or 1e-5 in float32.
+            max_steps: Products.
+
+        Raises:
+            MatrixError: If the residual stays above ten times that. Under `jit`, the result is NaN.
+        """
+        if not is_traced(damping) and not (np.ndim(damping) == 0 and 0 <= damping < np.inf):
+            raise ParameterError(f"damping must be one number of 0 or more, but got {damping!r}.")
+        (leaves, layout), dtype = self._read(v), self._at.theta.dtype
+        tolerance = tolerance or (1e-10 if dtype == np.float64 else 1e-5)
+        # The squared scores give the units of a Hessian, at less cost than its own diagonal.
+        sizes = diagonal(self._form, False, self._at)
+        found, residual = solved(self, leaves, damping, sizes, tolerance, max_steps)
+        if is_traced(residual):
+            found = [nan_unless(residual <= 10 * tolerance, leaf) for leaf in found]
+        elif not residual <= 10 * tolerance:
+            raise MatrixError(
+                f"The solve did not converge: its relative residual is {residual:.1e}. The matrix "
+                "may be singular, indefinite or badly conditioned, or v not finite. Raise damping, "
+                "which is on the scale of a sum over the rows, or max_steps, or use float64."
+            )
+        return layout.holding(found)
+
+    def eigh(self, k: int) -> tuple[jax.Array, PyTree]:
+        """The `k` largest eigenvalues, largest first, and unit eigenvectors on a leading axis.
+
+        It runs ARPACK's Lanczos iteration, and so outside `jit`.
+        """
+        p, dtype = self.shape[0], np.dtype(self._at.theta.dtype)
+        if not isinstance(k, Integral) or not 1 <= int(k) <= p:
+            raise ParameterError(f"k must be a whole number from 1 to {p:,}, but got {k!r}.")
+        if is_traced((self, jax.device_put(0))):
+            raise MatrixError("eigh iterates in Python. Call it outside jit, vmap and grad.")
+        values, vectors = leading(lambda v: np.asarray(_flat(self, v.astype(dtype))), p, k, dtype)
+        return jnp.asarray(values, dtype), self._layout.unravel(vectors.T.astype(dtype))
+
+    def _diagonal(self, key: jax.Array | None, draws: int) -> jax.Array:
+        if key is None:
+            return nan_unless(self._ok, diagonal(self._form, self.kind == "observed", self._at))
+        if not isinstance(draws, Integral) or int(draws) < 1:
+            raise ParameterError(f"draws must be a whole number of 1 or more, but got {draws!r}.")
+        return _hutchinson(self, key, draws)
+
+    def _read(self, v: PyTree) -> tuple[list[Any], Layout]:
+        leaves, layout = laid_out(v)
+        found, wanted = _described(layout), _described(self._layout)
+        if found != wanted:
+            odd = [each for each in found if each not in wanted] or ["too few arrays"]
+            raise ParameterError(
+                f"A vector must be shaped like params: {listing(wanted)}. It has {listing(odd)}."
+            )
+        return leaves, layout
+
+    def _times(self, v: jax.Array) -> jax.Array:
+        found = product(
+            self._form, self.kind == "observed", self._at, self._kept, self._form.cut(v)
+        )
+        return nan_unless(self._ok, self._form.joined(found))
+
+    def _flattened(self, leaves: list[Any]) -> jax.Array:
+        return jnp.concatenate([jnp.ravel(leaf).astype(self._at.theta.dtype) for leaf in leaves])
+
+
+def _described(layout: Layout) -> list[str]:
+    return [
+        f"{label} {s}"
+        for label, s in zip(layout.labels, layout.shapes, strict=True)
+        if s is not None
+    ]
+
+
+def _like(flat: jax.Array, leaves: list[Any]) -> list[jax.Array]:
+    return split(flat, [jnp.shape(leaf) for leaf in leaves])
+
+
+_flat = jax.jit(Operator._times)
+
+
+@jax.jit
+def _apply(op: Operator, leaves: list[Any]) -> list[jax.Array]:
+    return _like(op._times(op._flattened(leaves)), leaves)
+
+
+@jax.jit
+def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
+    def add(i: jax.Array, total: jax.Array) -> jax.Array:
+        signs = jax.random.rademacher(jax.random.fold_in(key, i), total.shape, total.dtype)
+        return total + signs * op._times(signs)
+
+    return jax.lax.fori_loop(0, draws, add, jnp.zeros_like(op._at.theta)) / draws
+
+
+@jax.jit
+def solved(
+    op: Operator, leaves: list[Any], damping: Any, sizes: Any, tolerance: Any, max_steps: Any
+) -> tuple[list[jax.Array], jax.Array]:
+    """And the relative residual, in the units in which a matrix with the diagonal `sizes` has 1."""
+    v, dtype = op._flattened(leaves), np.dtype(op._at.theta.dtype)
+    damping, sizes = (
+        jnp.asarray(damping, dtype),
+        jax.lax.stop_gradient(sizes + damping).astype(dtype),
+    )
+    scale = jnp.where(sizes > 0, sizes, 1) ** -0.5
+
+    def scaled(u: jax.Array) -> jax.Array:
+        return scale * (op._times(scale * u) + damping * scale * u)
+
+    with full_products(dtype):
+        size = jax.lax.stop_gradient(abs(scale * v).max())  # squares of a small v would underflow
+        b = scale * v / jnp.where(size > 0, size, 1)
+        u = jax.scipy.sparse.linalg.cg(
+            scaled, b, tol=jnp.asarray(tolerance, dtype), maxiter=max_steps
+        )[0]
+        residual = jax.lax.stop_gradient(
+            jnp.linalg.norm(scaled(u) - b) / jnp.maximum(jnp.linalg.norm(b), 1)
+        )
+    return _like(nan_unless(op._ok, scale * u * jnp.where(size > 0, size, 1)), leaves), residual

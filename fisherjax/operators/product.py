@@ -1,0 +1,130 @@
+"""Products with the information, from a model that is linearised once."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree
+from fisherjax.data import valid_weights
+from fisherjax.engine.differences import Line
+from fisherjax.engine.passes import Flags
+from fisherjax.engine.program import Program
+from fisherjax.information.expectation.job import Point
+from fisherjax.operators.form import Form
+from fisherjax.precision import full_products
+
+
+class Chunks(NamedTuple):
+    """The point at which the information is taken. Rows have the leading axes (chunks, rows)."""
+
+    theta: Any
+    consts: list[Any]
+    data: list[Any]
+    weights: Any
+
+
+class Linearised(NamedTuple):
+    """One chunk's information is pull(F push(v)), or for a Hessian, `push` alone."""
+
+    push: Any
+    F: Any
+    flags: Flags
+
+
+def outputs(form: Form, pieces: list[Any], consts: list[Any], data: list[Any], n: int) -> list[Any]:
+    run = form.body.reversible(form.program)
+    return jax.vmap(lambda row: run(*pieces, *row, *consts), axis_size=n)(data)
+
+
+def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> Linearised:
+    (theta, consts, data, n), count, body = point, len(form.varying), form.body
+    pieces = form.cut(theta)
+
+    def run(*pieces: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+        values = outputs(form, list(pieces), consts, data, n)
+        return values[:count], values
+
+    def test(program: Program, values: list[jax.Array]) -> jax.Array:
+        part = program.part((*form.outputs, *program.inputs), program.outputs)
+        found = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=n)
+        return found(values, data) & weights.reshape(n, -1).any(axis=1)
+
+    modes, F, refused = body.modes(1 + observed), None, jnp.zeros(n, bool)
+    push: Any
+    if observed:
+        values = run(*pieces)[1]
+        gradient = jax.grad(lambda pieces: -jnp.sum(weights * run(*pieces)[0][0]))
+        if modes.reverse_again:
+            push = jax.tree_util.Partial(_first, jax.vjp(gradient, pieces)[1])
+        else:
+            push = jax.linearize(gradient, pieces)[1]
+    else:
+        tangent, values = _linearize(run, pieces, modes.forward)
+        probe = form.cut(Line(theta, [], jnp.where(theta == 0, 1, theta)).direction)
+        head = form.head(values, point, tangent(probe))
+        push = jax.linearize(lambda pieces: head.columns(tangent(pieces)), pieces)[1]
+        F, refused = head.weighted(weights), head.refused & weights.reshape(n, -1).any(axis=1)
+    failed = test(body.faulty, values).any() | ~valid_weights(weights).all()
+    return Linearised(push, F, Flags(failed, test(body.doubtful, values).any(), refused.any()))
+
+
+def _first(f: Any, pieces: list[jax.Array]) -> list[jax.Array]:
+    return f(pieces)[0]
+
+
+def _linearize(run: Any, pieces: list[jax.Array], forward: bool) -> tuple[Any, Any]:
+    """The tangents of the outputs that move, as a function of those of the pieces; all outputs."""
+    if forward:
+        _, tangent, values = jax.linearize(run, *pieces, has_aux=True)
+        return lambda steps: tangent(*steps), values
+    moving, pull, values = jax.vjp(run, *pieces, has_aux=True)
+    return lambda steps: jax.linear_transpose(pull, moving)(tuple(steps))[0], values
+
+
+def times(found: Linearised, pieces: list[jax.Array]) -> list[jax.Array]:
+    pushed, F = found.push(pieces), found.F
+    if F is None:
+        return pushed
+    blocks = pushed.reshape(len(F), -1, 1, F.shape[-1])
+    return jax.linear_transpose(found.push, pieces)((F * blocks).sum(-1).reshape(pushed.shape))[0]
+
+
+def over_chunks(f: Any, at: Chunks) -> PyTree:
+    """Σ f(point, weights)."""
+
+    def term(chunk: tuple[list[Any], Any]) -> PyTree:
+        return f(Point(at.theta, at.consts, chunk[0], len(chunk[1])), chunk[1])
+
+    first = jax.tree.map(lambda v: v[0], chunks := (at.data, at.weights))
+    if len(at.weights) == 1:
+        return term(first)
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, first))
+    return jax.lax.scan(
+        lambda total, chunk: (jax.tree.map(jnp.add, total, term(chunk)), None), start, chunks
+    )[0]
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def prepare(form: Form, observed: bool, at: Chunks) -> tuple[Linearised | None, Flags]:
+    """The linearisation, if one chunk holds it. It is tried on one vector, to show any NaN."""
+
+    def tried(point: Point, weights: jax.Array) -> tuple[Linearised | None, Flags]:
+        found = linearised(form, observed, point, weights)
+        result = times(found, form.cut(jnp.ones_like(at.theta)))
+        finite = jnp.stack([jnp.isfinite(piece).all() for piece in result])
+        return found if len(at.weights) == 1 else None, found.flags.including(~finite)
+
+    with full_products(np.dtype(at.theta.dtype)):
+        return over_chunks(tried, at)
+
+
+def product(
+    form: Form, observed: bool, at: Chunks, kept: Linearised | None, v: list[Any]
+) -> list[Any]:
+    with full_products(np.dtype(at.theta.dtype)):
+        if kept is not None:
+            return times(kept, v)
+        return over_chunks(lambda *chunk: times(linearised(form, observed, *chunk), v), at)
