@@ -2,6 +2,7 @@
 
 import itertools
 import multiprocessing
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -60,8 +61,16 @@ def chirp(p, t):
     )
 
 
+def floor(mean, t, p):
+    """The mean and a product of the size of JᵀJ, without any derivative."""
+    J = p[:, None] * mean(p, t)
+    return J @ J.T
+
+
 def forecasts(pause, n=100_000):
-    header(f"{n:,} forecasts, 10 parameters, 2,000 points", "mean", "ours", "lax.map", "ratio")
+    header(
+        f"{n:,} forecasts, 10 parameters, 2,000 points", "mean", "ours", "lax.map", "ratio", "floor"
+    )
     t, items = np.linspace(0, 3, 2000), np.random.default_rng(0).uniform(0.5, 2, (n, 10))
     for mean in chirp, pulses:
         model = fj.gaussian(mean, sigma=1.0)
@@ -73,7 +82,9 @@ def forecasts(pause, n=100_000):
         options = [
             jax.jit(lambda v, k=k: jax.lax.map(one, v, batch_size=k)) for k in (None, 4, 32, 256)
         ]
-        by_hand = min(options, key=lambda f: min(seconds(lambda: f(items[:2048])) for _ in range(3)))
+        by_hand = min(
+            options, key=lambda f: min(seconds(lambda: f(items[:2048])) for _ in range(3))
+        )
         calls = {
             "ours": lambda m=model: fj.batch(
                 lambda p: fj.expected(m, p, t).matrix, items, progress=False
@@ -81,8 +92,10 @@ def forecasts(pause, n=100_000):
             "by hand": lambda f=by_hand: f(items),
         }
         require_close(calls["ours"](), calls["by hand"](), 1e-10)
-        ours, theirs = interleaved(calls, 1, pause).values()
-        row(mean.__name__, ms(ours), ms(theirs), f"{theirs / ours:.1f}x")
+        calls["floor"] = partial(fj.batch, partial(floor, mean, t), items, progress=False)
+        calls["floor"]()
+        ours, theirs, least = interleaved(calls, 3, pause).values()
+        row(mean.__name__, ms(ours), ms(theirs), f"{theirs / ours:.1f}x", ms(least))
 
 
 def layers(params, x):

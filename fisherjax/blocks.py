@@ -114,7 +114,9 @@ class Reservoir:
         self._parts: list[list[np.ndarray]] = []  # keys, leaves and weights
 
     def add(self, block: Block) -> None:
-        weights = np.broadcast_to(1.0, block.n) if block.weights is None else block.weights[: block.n]
+        weights = (
+            np.broadcast_to(1.0, block.n) if block.weights is None else block.weights[: block.n]
+        )
         self._seen += block.n if block.weights is None else int(np.count_nonzero(weights))
         if not (count := self._rng.binomial(block.n, self._level)):
             return

@@ -89,6 +89,16 @@ def test_the_logistic_design_is_found_in_a_box_far_too_wide():
     close(d.points, [-1.5434046384182085, 1.5434046384182085], 1e-6)
 
 
+def test_the_bound_holds_on_every_edge_of_a_box_with_seven_factors(rng):
+    model = fj.Model(lambda t, y, x: y * (x @ t) - jax.nn.softplus(x @ t), fj.support.binary)
+    theta = 2 * rng.normal(size=8)
+    d = certified(optimize(model, theta, box([1] + [-2] * 7, [1] + [2] * 7)))
+    X = np.c_[ones(400_000), rng.choice([-2.0, 2], (400_000, 7))]
+    X[range(len(X)), rng.integers(1, 8, len(X))] = rng.uniform(-2, 2, len(X))
+    variance = (X @ np.linalg.inv(d.fisher.matrix) * X).sum(axis=1)
+    assert (variance / (2 * np.cosh(X @ theta / 2)) ** 2).max() < 8 * (1 + 1e-6)
+
+
 def test_points_of_higher_rank_and_a_pytree_box():
     def mean(p, x):
         return p["a"] + p["b"] * x["t"]
@@ -161,6 +171,9 @@ def test_ones_own_criterion_may_have_corners_or_no_scale():
     d = certified(optimize(POLYNOMIAL, ones(4), LINE, lambda F: F.stderr().max()), 4, 1e-6)
     close(d.points, [-1, -0.5, 0.5, 1], 1e-4)
 
+    d = certified(optimize(POLYNOMIAL, ones(3), LINE, lambda F: F.stderr()[0]), 1, 1e-6)
+    assert d.points.tolist() == [0]
+
     def both(F):
         return design.D(F) + design.A(F)
 
@@ -185,6 +198,7 @@ def test_a_simulated_model_is_judged_on_new_draws():
     model, grid = fj.Model(LOGISTIC.loglik, sample=sample), np.linspace(-4, 4, 81)
     d = optimize(model, [0.0, 1.0], grid, key=jax.random.key(0))
     true = design.efficiency(d, optimize(LOGISTIC, [0.0, 1.0], grid))
+    assert d.fisher.mc_error.max() > 0 and d.value == pytest.approx(float(design.D(d.fisher)))
     assert 0.9 < d.efficiency_bound <= true and "simulated" in str(d)
 
 

@@ -101,3 +101,21 @@ def test_the_instrument_setting_is_a_minimum(monkeypatch):
     example = run_example("instrument.py", monkeypatch)
     left, middle, right = (example["loss"](example["log_slit"] + h) for h in (-0.01, 0, 0.01))
     assert middle < min(left, right)
+
+
+def test_the_chirp_catalogue(monkeypatch):
+    example = run_example("chirps.py", monkeypatch)
+    one, f = {name: v[7] for name, v in example["catalogue"].items()}, example["frequencies"]
+    snr = np.linalg.norm(2**0.5 * example["strain"](one, f) / example["noise"](one, f))
+    assert float(example["errors"]["amplitude"][7]) == pytest.approx(one["amplitude"] / snr)
+    assert np.flatnonzero(np.isnan(example["relative"])).tolist() == [1234]
+
+
+def test_the_logit_over_duckdb_finds_its_coefficients(monkeypatch):
+    ends = run_example("logit_duckdb.py", monkeypatch)["result"].confint(0.99999)
+    assert ((ends[:, 0] < np.array([-1, -2, 0.5])) & (ends[:, 1] > np.array([-1, -2, 0.5]))).all()
+
+
+def test_the_natural_gradient_beats_adam_step_for_step(monkeypatch):
+    losses = run_example("natural_gradient.py", monkeypatch)["losses"]
+    assert losses["natural gradient"] < losses["Adam"]

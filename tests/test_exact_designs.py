@@ -46,6 +46,33 @@ def test_a_budget_on_candidates(rng):
     close(np.exp(-d.value), np.linalg.det(M[rows.sum(axis=(1, 2)) <= 6]).max())
 
 
+def test_a_budget_that_blocks_single_exchanges():
+    model = fj.gaussian(lambda t, x: t[0] * x / (t[1] + x), sigma=1.0)
+    d = optimize(model, [10, 20], np.arange(101.0), runs=30, constraint=lambda x: 600 - x.sum())
+    two_doses = np.repeat([85.0, 10], [4, 26])
+    assert d.points.sum() <= 600 and d.value <= design.D(fj.expected(model, [10, 20], two_doses))
+    d = optimize(POLYNOMIAL, ones(3), np.arange(13.0), runs=5, constraint=lambda x: x.sum() == 17)
+    rows, M = all_designs(np.vander(np.arange(13.0), 3), 5)
+    close(np.exp(-d.value), np.linalg.det(M[rows[..., 1].sum(axis=1) == 17]).max())
+
+
+def test_a_constraint_does_not_hide_a_narrow_peak():
+    model = fj.gaussian(lambda t, x: t[0] * jnp.exp(-(((x - t[1]) / t[2]) ** 2) / 2), sigma=1.0)
+    spaced = {"runs": 3, "constraint": lambda x: jnp.all(jnp.diff(x) >= 0.1)}
+    d = optimize(model, [1, 656.3, 1], box(400, 800), **spaced)
+    close(d.points, 656.3 + np.array([-1, 0, 1]) * 1.5**0.5, 1e-8)
+
+
+def test_efficiency_counts_only_the_new_runs():
+    model, done = fj.gaussian(lambda t, x: t * x, sigma=1.0), fj.Fisher(np.eye(1) * 100, ["theta"])
+    best = optimize(model, 1.0, [0, 0.5, 1], runs=4, existing=done)
+    close([design.efficiency(x, best) for x in ([0], [0.5])], [0, 0.25], 1e-8)
+    held = optimize(model, 1.0, [0, 0.5, 1], runs=4, existing=done, constraint=lambda x: 0.5 - x)
+    close(held.efficiency_bound, 0.25, 1e-3)
+    with pytest.raises(fj.DesignError, match="shaped like x"):
+        design.efficiency(np.ones((2, 3)), best)
+
+
 def test_twelve_runs_make_a_hadamard_matrix():
     space = box([1] + [-1] * 11, 1)
     d = optimize(LINEAR, ones(12), space, runs=12, key=jax.random.key(3))
@@ -103,6 +130,8 @@ def test_too_few_runs_and_an_infeasible_constraint_are_refused():
         optimize(POLYNOMIAL, ones(3), LINE, runs=2)
     with pytest.raises(fj.DesignError, match="constraint is infeasible"):
         optimize(POLYNOMIAL, ones(3), LINE, runs=5, constraint=lambda x: jnp.diff(x) - 0.6)
+    with pytest.raises(fj.DesignError, match="too few"):
+        optimize(POLYNOMIAL, ones(3), LINE, lambda F: -jnp.linalg.slogdet(F.matrix)[1], runs=2)
     old = fj.expected(POLYNOMIAL, ones(3), [-1.0, 1.0])
     assert optimize(POLYNOMIAL, ones(3), LINE, runs=1, existing=old).points.tolist() == [0]
     slope = optimize(POLYNOMIAL, ones(3), LINE, design.Ds("theta[1]"), runs=2)

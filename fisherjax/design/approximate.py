@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fisherjax.design.objective import Tangent
-from fisherjax.design.peaks import climb, hills
+from fisherjax.design.peaks import around, climb, hills
 from fisherjax.design.polish import polish
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
@@ -23,6 +23,7 @@ class Certificate(NamedTuple):
 
     tangent: Tangent
     level: float
+    soft: float
     points: np.ndarray
     sensitivity: np.ndarray
 
@@ -37,18 +38,22 @@ class Approximate(NamedTuple):
     certificate: Certificate
 
 
-def approximate(study: Study, report: Report, tolerance: float = TIGHT) -> Approximate:
-    """Only at the default `tolerance` is the support made minimal."""
+def approximate(
+    study: Study, report: Report, tolerance: float = TIGHT, climbs: bool = True
+) -> Approximate:
+    """Only at the default `tolerance` is the support made minimal.
+
+    Unless it `climbs`, it keeps to the study's points. So it does on the noise of a simulation.
+    """
     space, tidy = study.source.space, tolerance == TIGHT
-    on_box = isinstance(space, Box) and len(space.free) > 0
-    tolerance = max(tolerance, study.objective.precision)
-    index = _spanning(study)
-    loose = max(tolerance, _GRID * on_box)
+    climbs &= isinstance(space, Box) and len(space.free) > 0 and not study.source.rowwise.simulated
+    tolerance, index = max(tolerance, study.objective.precision), _spanning(study)
+    loose = max(tolerance, _GRID * climbs)
     index, found, d = _on_pool(study, study.A, index, np.ones(len(index)), 1, loose, report)
     design = Approximate(
-        study.points[index], found.weights, Certificate(*found[1:3], study.points, d)
+        study.points[index], found.weights, Certificate(*found[1:], study.points, d)
     )
-    if on_box:
+    if climbs:
         design = _on_box(study, index, design, max(tolerance, study.whitening.noise), report)
     if not tidy:
         return design
@@ -113,17 +118,21 @@ def _on_pool(
 
 
 def _with_peaks(study: Study, certificate: Certificate, support: np.ndarray) -> Certificate:
-    tangent, level, points, d = certificate
-    starts = np.vstack([support, hills(study, d[: len(study.points)])])
-    peaks, heights = climb(study, tangent, starts)
-    return Certificate(tangent, level, np.vstack([points, peaks]), np.append(d, heights))
+    points, d = certificate.points, certificate.sensitivity
+    starts = np.vstack([support, hills(study, certificate.tangent, points, d)])
+    return _checked_at(study, certificate, climb(study, certificate.tangent, starts))
+
+
+def _checked_at(study: Study, certificate: Certificate, points: np.ndarray) -> Certificate:
+    d = np.append(certificate.sensitivity, certificate.tangent.at(study.roots(points)))
+    return certificate._replace(points=np.vstack([certificate.points, points]), sensitivity=d)
 
 
 def own_certificate(study: Study, points: np.ndarray) -> Certificate:
     """From the tangent at an exact design."""
     A, space = study.roots(points), study.source.space
     tangent = study.objective.tangent(study.information(A, 1 / len(points), RIDGE), 0)[0]
-    found = Certificate(tangent, tangent.at(A).mean(), study.points, tangent.at(study.A))
+    found = Certificate(tangent, tangent.at(A).mean(), 0, study.points, tangent.at(study.A))
     return (
         _with_peaks(study, found, points) if isinstance(space, Box) and len(space.free) else found
     )
@@ -134,13 +143,22 @@ def _on_box(
 ) -> Approximate:
     """Climb the sensitivity from all over the box, and add its peaks to the grid."""
     (points, w, on_pool), A, stalls, rough = best, study.A, 0, tolerance > 1e-5
+    box, clean = study.source.space, 0
+    assert isinstance(box, Box)
     for turn in range(turns := 3 if rough else 40):
         pool, certificate = on_pool.points, _with_peaks(study, on_pool, points[w > 1e-3 * w.max()])
         least = best.certificate.excess if turn else np.inf
+        if turn:  # the peaks that this design shows may also be higher for the best one
+            best = best._replace(
+                certificate=_checked_at(study, best.certificate, certificate.points[len(pool) :])
+            )
+            least = best.certificate.excess
         best = Approximate(points, w, certificate) if certificate.excess < least else best
         stalls += certificate.excess > 0.8 * least
-        done = certificate.excess < 10 * tolerance and (turn or rough)
-        if done or stalls > (2 if least < 1e-7 else 6) or turn == turns - 1:
+        # With many coordinates there are many more peaks than are climbed, so look twice.
+        clean = clean + 1 if certificate.excess < 10 * tolerance else 0
+        done = clean > (len(box.free) > 3 and not rough) and (turn or rough)
+        if done or stalls > (3 if least < 1e-7 else 10) or turn == turns - 1:
             break
         level = on_pool.sensitivity.max() + tolerance * abs(on_pool.level)
         highest = np.argsort(-certificate.sensitivity)[: max(4 * A.shape[-1], (w > 1e-3).sum())]
@@ -156,9 +174,20 @@ def _on_box(
             points, w = merged(study, points[w > 0], w[w > 0], 1e-7)
             index, new = len(pool) + np.arange(len(w)), np.vstack([points, new])
         else:
+            if study.delicate and turn and w.max() > 0.01:
+                new = np.vstack(
+                    [
+                        new,
+                        around(
+                            box,
+                            merged(study, points[w > 0.01], w[w > 0.01], 1e-2)[0],
+                            certificate.excess**0.5,
+                        ),
+                    ]
+                )
             index, w = np.append(index, len(pool) + np.arange(len(new))), np.pad(w, (0, len(new)))
         if len(new):
             pool, A = np.vstack([pool, new]), np.concatenate([A, study.roots(new)], axis=1)
         index, found, d = _on_pool(study, A, index, w, gap, tolerance, report)
-        points, w, on_pool = pool[index], found.weights, Certificate(*found[1:3], pool, d)
+        points, w, on_pool = pool[index], found.weights, Certificate(*found[1:], pool, d)
     return best

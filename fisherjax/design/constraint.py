@@ -1,7 +1,7 @@
 """The user's condition on a whole design, `constraint(points) >= 0`, compiled for many designs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from fisherjax.design.spaces import Box, Space
 from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.margins import margins
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DesignError
 from fisherjax.models.calling import attempt, numbers
@@ -25,12 +26,14 @@ class Constraint:
     consts: list[Any]
     space: Space
     runs: int
+    ordered: bool = True  # whether it depends on the order of the runs
 
     def _leaves(self, points: np.ndarray) -> list[np.ndarray]:
         leaves = self.space.leaves(points.reshape(self.runs, -1) if points.ndim == 1 else points)
         return [leaves[i] for i in self.traced.read]
 
     def values(self, points: np.ndarray) -> np.ndarray:
+        """Its `margins`."""
         return np.asarray(_values(self.traced, self.consts, self._leaves(points)))
 
     def holds(self, points: np.ndarray) -> bool:
@@ -63,23 +66,29 @@ class Constraint:
 
         Order does not change a design, so it may also meet the constraint when sorted.
         """
+        return self._after_moves(points, runs, proposals, None)
+
+    def penalties(
+        self, points: np.ndarray, runs: np.ndarray, proposals: np.ndarray, goal: Any, unit: Any
+    ) -> np.ndarray:
+        """Likewise, the sum of the squares by which each entry, in its `unit`, is below `goal`."""
+        return self._after_moves(points, runs, proposals, (goal, unit))
+
+    def _after_moves(self, points: np.ndarray, runs: np.ndarray, proposals: Any, goals: Any) -> Any:
         shape = (len(runs), proposals.shape[1])
-        moved = np.repeat(runs, shape[1])
+        moved, found, design = np.repeat(runs, shape[1]), [], self._leaves(points)
         proposals = np.broadcast_to(proposals, (*shape, points.shape[1])).reshape(len(moved), -1)
-        found, design = [], self._leaves(points)
         for first in range(0, len(moved), _BLOCK):
             i = np.minimum(first + np.arange(_BLOCK), len(moved) - 1)
-            found.append(
-                _shortfalls(self.traced, self.consts, design, moved[i], self._leaves(proposals[i]))
-            )
+            moves = moved[i], self._leaves(proposals[i])
+            found.append(_failures(self.traced, self.ordered, self.consts, design, moves, goals))
         return np.concatenate(found)[: len(moved)].reshape(shape)
 
 
 def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint:
-    def entries(_: jax.Array, *leaves: jax.Array) -> jax.Array:
+    def entries(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
         found = attempt("constraint", "constraint(points)", fn, space.data.arguments(leaves)[1])
-        parts = [numbers("constraint", v).ravel() for v in jax.tree.leaves(found) or [found]]
-        return jnp.concatenate([v * 2.0 - 1 if v.dtype == bool else v * 1.0 for v in parts])
+        return [nothing, *(numbers("constraint", v) for v in jax.tree.leaves(found) or [found])]
 
     if not callable(fn):
         raise DesignError(
@@ -87,15 +96,17 @@ def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint
         )
     working, leaves = np.dtype(float), [space.data.leaves[i] for i in space.data.numeric]
     types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), widened(v.dtype, working)) for v in leaves]
-    traced, consts = trace(
-        entries, jax.ShapeDtypeStruct((), working), types, 0, [fn], repairs=False
-    )
-    return Constraint(traced, consts, space, runs)
+    nothing = jax.ShapeDtypeStruct((), working)
+    found = Constraint(*trace(entries, nothing, types, 0, [fn], repairs=False), space, runs)
+    rng = np.random.default_rng(0)
+    designs = space.draw(rng, 8, runs)
+    a, b = (np.sort([*map(found.values, each)]) for each in (designs, np.roll(designs, 1, 1)))
+    return replace(found, ordered=not np.allclose(a, b, equal_nan=True))
 
 
 @partial(jax.jit, static_argnums=0)
 def _values(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> jax.Array:
-    return traced.program(jnp.zeros(()), *leaves, *consts)[0]
+    return margins(traced.program, traced.extras)(jnp.zeros(()), *leaves, *consts)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -104,16 +115,21 @@ def _jacobian(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> Any:
     return jax.jacfwd(partial(_values, traced, consts))(leaves) if leaves else [], values
 
 
-@partial(jax.jit, static_argnums=0)
-def _shortfalls(traced: Likelihood, consts: Any, design: Any, runs: Any, proposals: Any) -> Any:
-    def shortfall(leaves: list[jax.Array]) -> jax.Array:
-        return jnp.nan_to_num(-jnp.minimum(_values(traced, consts, leaves), 0), nan=1e100).sum()
+@partial(jax.jit, static_argnums=(0, 1))
+def _failures(
+    traced: Likelihood, ordered: bool, consts: Any, design: Any, moves: Any, goals: Any
+) -> Any:
+    def failure(leaves: list[jax.Array]) -> jax.Array:
+        values = jnp.nan_to_num(_values(traced, consts, leaves), nan=-1e100)
+        if goals is None:
+            return jnp.maximum(-values, 0).sum()
+        return (jnp.maximum(goals[0] - values / goals[1], 0) ** 2).sum()
 
     def one(run: jax.Array, proposal: list[jax.Array]) -> jax.Array:
         leaves = [leaf.at[run].set(new) for leaf, new in zip(design, proposal, strict=True)]
-        if not leaves or len(leaves[0]) == 1:
-            return shortfall(leaves)
+        if not ordered:
+            return failure(leaves)
         order = jnp.argsort(leaves[0].reshape(len(leaves[0]), -1)[:, 0])
-        return jnp.minimum(shortfall(leaves), shortfall([leaf[order] for leaf in leaves]))
+        return jnp.minimum(failure(leaves), failure([leaf[order] for leaf in leaves]))
 
-    return jax.vmap(one)(runs, proposals)
+    return jax.vmap(one)(*moves)

@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.arrays import nan_unless
 from fisherjax.design.criteria import Criterion
 from fisherjax.design.objective import Curvature, Objective, Tangent
-from fisherjax.design.whitening import Whitening
+from fisherjax.design.whitening import Whitening, null_projector
 from fisherjax.engine.extremes import softened
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Program
@@ -58,12 +58,16 @@ class Custom(Objective):
         return replace(self, multiple=n * self.multiple)
 
     def is_certifiable(
-        self, base: np.ndarray, A: np.ndarray, tangent: Tangent, level: float
+        self, base: np.ndarray, A: np.ndarray, tangent: Tangent, level: float, soft: float
     ) -> bool:
         """As far as random designs can tell."""
-        if not level > 0 or tangent.shares.min() < -1e-6 * tangent.shares.max():
-            return False
-        if self.multiple > 1 and not self.scales:
+        # Near a singular matrix, rounding leaves shares of either sign where there should be none.
+        stray = max(0, -tangent.shares.min())
+        if (
+            level <= 0
+            or stray > 0.1 * tangent.shares.max()
+            or (self.multiple > 1 and not self.scales)
+        ):
             return False
         rng, (_, n, _, p) = np.random.default_rng(0), A.shape
         best = np.argsort(-tangent.at(A))[: 4 * p * p]
@@ -71,9 +75,9 @@ class Custom(Objective):
             index = np.append(rng.choice(best, 2 * p), rng.integers(n, size=2 * p))
             w = rng.dirichlet(np.full(4 * p, 0.5)) * np.repeat([1, 4.0 ** -(trial % 4)], 2 * p)
             M = base + np.einsum("n,knra,knrb->kab", w / w.sum(), A[:, index], A[:, index])
-            ratio = tangent.of(M) / (level + tangent.of(base))
+            ratio = (tangent.of(M) + 2 * stray * np.einsum("kaa", M)) / (level + tangent.of(base))
             rise = np.log(ratio) if self.scales else (ratio - 1) * (level + tangent.of(base))
-            if self.exactly(M) > tangent.value + rise + 1e-6:
+            if self.exactly(M) > tangent.value + rise + 1e-5 + soft:
                 return False
         return True
 
@@ -102,15 +106,16 @@ class Custom(Objective):
         return self._from_loss(self.losses(M, soft))
 
     def each_exactly(self, M: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        loss = self.losses(M, 0)
+        # At a singular matrix the function may return rounding error, so take its limit.
+        P = null_projector(M)
+        near, loss = self.losses(np.stack([M + 1e-8 * P, M + 1e-10 * P]), 0)
+        loss = np.where(abs(near - loss) < 1e-2 * self.fall, loss, np.inf)
         return self._from_loss(loss), loss
 
     def loss(self, M: np.ndarray) -> float:
-        return (
-            float(self.prior @ self.losses(self.multiple * M, 0))
-            if self.optima is None
-            else super().loss(M)
-        )
+        if self.optima is not None:
+            return super().loss(M)
+        return float(self.prior @ self.each_exactly(self.multiple * M)[1])
 
     def swap_cost(self, rank: int, p: int) -> int:
         return 10 * super().swap_cost(rank, p)
@@ -157,6 +162,12 @@ def as_custom(criterion: Criterion, F: Fisher, whitening: Whitening, weights: np
         weights, 0, None, traced, consts, whitening.R, params, ones, ones, weights, False
     )
     identity = np.broadcast_to(np.eye(p), whitening.R.shape)
+    if whitening.null.any():  # does a little information in the missing directions matter?
+        little = whitening.R + 1e-4 * whitening.null.mT * whitening.scale[:, None]
+        slope = abs(replace(found, R=little).derivatives(identity, 0)[1])
+        missing = abs(whitening.null).sum(axis=1, keepdims=True) > 0
+        if not (slope * missing).max() < 1e-2 * slope.max():
+            whitening.require_determined(identity, F.names)
     other = identity * np.geomspace(0.5, 2, p) + 0.3 / p
     probes = [identity, 16 * identity, identity / 16, other]
     losses, gradients, _ = map(

@@ -9,7 +9,7 @@ from fisherjax.data import read_weights
 from fisherjax.design.result import Design
 from fisherjax.design.source import as_source
 from fisherjax.design.spaces import Candidates, as_space
-from fisherjax.errors import DesignError
+from fisherjax.errors import DesignError, listing
 
 
 def efficiency(
@@ -22,7 +22,8 @@ def efficiency(
 ) -> float:
     """The share of its observations with which `reference` would do as well as `design`.
 
-    Both are taken per observation. At 0.5, `design` needs twice the runs.
+    Both are taken per observation, with the same `existing`.
+    At 0.5, `design` needs twice the runs.
 
     Args:
         design: A `Design`, or any points shaped like `x`.
@@ -38,7 +39,7 @@ def efficiency(
             "Two sets of points need a model and a criterion to be judged by. Pass like=d, where d "
             "is a result of fj.design.optimize."
         )
-    objective = judge._study.objective
+    study, objective = judge._study, judge._study.objective
     with np.errstate(all="ignore"):
         M, other = (
             _information(judge, design, weights),
@@ -47,18 +48,21 @@ def efficiency(
         value, target = objective.exactly(M), objective.exactly(other)
         if target == -np.inf:
             raise DesignError("The reference does not determine what the criterion is about.")
-        if objective.scales or value == -np.inf:
+        if (objective.scales and not np.any(study.existing.matrix)) or value == -np.inf:
             return float(np.exp(value - target))
         from scipy.optimize import brentq  # which is slow to import
 
         def gap(log_share: float) -> float:
-            return max(objective.exactly(np.exp(log_share) * other) - value, -1e300)
+            M = study.base + np.exp(log_share) * (other - study.base)
+            return max(objective.exactly(M) - value, -1e300)
 
-        if not gap(-30) < 0 < gap(30):
+        if gap(-20) >= 0 and gap(0) > 0:
+            return 0.0
+        if not gap(-20) < 0 < gap(20):
             raise DesignError(
                 "Under this criterion, no multiple of the reference equals the design."
             )
-        return float(np.exp(brentq(gap, -30, 30)))
+        return float(np.exp(brentq(gap, -20, 20)))
 
 
 def _information(judge: Design, design: Design | PyTree, weights: Any) -> np.ndarray:
@@ -68,6 +72,15 @@ def _information(judge: Design, design: Design | PyTree, weights: Any) -> np.nda
     space = as_space(design)
     if not isinstance(space, Candidates):
         raise DesignError("A box is not a design. Pass points shaped like x.")
+    found, wanted = (
+        {*zip(each.data.labels, (v.shape[1:] for v in each.data.leaves), strict=True)}
+        for each in (space, own.space)
+    )
+    if odd := [f"{label} {shape}" for label, shape in found - wanted if label in dict(wanted)]:
+        raise DesignError(
+            f"A row of these points has {listing(odd)}, unlike one of the space. Pass points "
+            "shaped like x."
+        )
     n = len(space.columns[0])
     weights = np.ones(n) if weights is None else np.asarray(read_weights(weights, n), float)
     if not weights.sum() > 0:

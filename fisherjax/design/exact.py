@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from fisherjax.design.approximate import Approximate, Report
-from fisherjax.design.exchange import Lines, Pool, Search
+from fisherjax.design.detours import kicked, relaxed
+from fisherjax.design.exchange import Found, Lines, Pool, Search
 from fisherjax.design.polish import polish
 from fisherjax.design.rounding import apportion
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
 from fisherjax.errors import DesignError
 
-Found = tuple[float, np.ndarray]
 MANY = 200  # runs, beyond which most of them follow the approximate design
 
 
@@ -41,12 +41,16 @@ def too_few(study: Study, reason: str) -> DesignError:
 
 
 def exact(
-    search: Search, guide: Approximate | None, starts: list[np.ndarray], report: Report
+    search: Search, guide: Approximate, starts: list[np.ndarray], report: Report
 ) -> np.ndarray:
-    """`guide` is the approximate optimum, if there is one. `starts` meet the constraint."""
-    study, space, n = search.study, search.study.source.space, search.study.runs
-    fixed = study.points[:0]
-    if guide is not None and search.constraint is None:
+    """`guide` is the approximate optimum, and `starts` meet any constraint."""
+    study, space, n, fixed = (
+        search.study,
+        search.study.source.space,
+        search.study.runs,
+        guide.points[:0],
+    )
+    if search.constraint is None:
         counts = apportion(
             guide.weights * (guide.weights > 1e-3 * min(1 / n, guide.weights.max())), n
         )
@@ -54,17 +58,24 @@ def exact(
         fixed, starts = guide.points.repeat(kept, 0), [guide.points.repeat(counts - kept, 0)]
         base = study.information(study.roots(guide.points), kept / n)
         search = replace(search, study=replace(study, base=base))
-    restarts, found = _Restarts(search, starts, report), []
-    if guide is not None:
-        pool, patience = _pool(search, guide), restarts.patience
-        # On a fine grid, designs that will polish to one optimum differ a little.
-        alike = 1e-3 if isinstance(space, Box) and len(space.free) < 4 else 1e-6
-        found = restarts.run(
-            lambda start: search.exchange(start, pool, patience), 16, 4, pool.points, alike
-        )
-    if isinstance(space, Box) and len(space.free):
-        return np.concatenate([fixed, _on_box(restarts, space, found)])
-    return np.concatenate([fixed, _against_all(search, found[0]) if found else starts[0]])
+    restarts, pool = _Restarts(search, starts, report), _pool(search, guide)
+
+    def exchanged(start: np.ndarray) -> Found:
+        if search.constraint is None or n == 1:
+            return search.exchange(start, pool, restarts.patience)
+        if not search.constraint.ordered:
+            start = relaxed(search, start, pool)
+        return kicked(search, search.exchange(start, pool, min(restarts.patience, 30)), pool, 50)
+
+    # On a fine grid, designs that will polish to one optimum differ a little.
+    alike = 1e-3 if isinstance(space, Box) and len(space.free) < 4 else 1e-6
+    found = restarts.run(exchanged, 16, 4, pool.points, alike)
+    if not isinstance(space, Box) or not len(space.free):
+        return np.concatenate([fixed, _against_all(search, found[0])])
+    points = _on_box(restarts, space, found)
+    for point in np.unique(fixed, axis=0):
+        points[(abs(points - point) < 1e-7 * space.width).all(axis=1)] = point
+    return np.concatenate([fixed, points])
 
 
 @dataclass(frozen=True)
@@ -112,15 +123,16 @@ def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
             study, best[1], weights, constraint=search.constraint, tolerance=tolerance
         )
         search.work += 0.05 + 100 * n * search.cost(coarse) / coarse.count
+        search.work += 0 if search.constraint is None else 0.1 + min(1e-4 * points.size**2, 2)
         return max(best, (search.score(study.roots(points)), points), key=lambda each: each[0])
 
     distinct = list({round(value, 6): points for value, points in found}.values())
-    found, guided = [refined(points) for points in distinct[:3]], bool(found)
-    if not (guided and search.is_unbeatable(found[0][1])):
+    found, free = [refined(points) for points in distinct[:3]], search.constraint is None
+    if not search.is_unbeatable(found[0][1]):
         if n > 1 and 3 ** len(box.free) > max(len(study.points), 500):  # the grid misses corners
             tabu = partial(search.exchange, moves=coarse, patience=4 * restarts.patience)
             found.append(refined(restarts.run(tabu, 8, 3, study.points)[0][1]))
-        found += restarts.run(refined, 8, 0.7 if guided else 6)
+        found += restarts.run(refined, 8, 0.7 if free else 4)
     value, points = refined(max(found, key=lambda each: each[0])[1], 1e-15)
     for radius in (1e-3, 1e-5, 1e-7):  # so that repeats are exact, where that costs nothing
         columns = [
@@ -128,7 +140,9 @@ def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
         ]
         tidy = box.snapped(np.column_stack(columns), radius)
         allowed = search.constraint is None or search.constraint.holds(tidy)
-        if allowed and search.score(study.roots(tidy)) > value - 1e-11:
+        if allowed and search.score(study.roots(tidy)) > value - (
+            1e-8 if study.delicate else 1e-11
+        ):
             return tidy
     return points
 
@@ -137,16 +151,18 @@ def _clustered(values: np.ndarray, radius: float) -> np.ndarray:
     """Each run of values that are within `radius` of the next, replaced by its mean."""
     ordered = np.sort(values)
     group = np.searchsorted(ordered[1:][np.diff(ordered) > radius], values, side="right")
-    return (np.bincount(group, values) / np.bincount(group))[group]
+    least = ordered[np.searchsorted(np.sort(group), group)]  # so that equal values keep every bit
+    return least + (np.bincount(group, values - least) / np.bincount(group))[group]
 
 
 def _pool(search: Search, guide: Approximate) -> Pool:
     """The points that the approximate optimum favours, and a spread of the others."""
-    study, (_, level, _, d) = search.study, guide.certificate
+    study, (_, level, _, _, d) = search.study, guide.certificate
     d = d[: len(study.points)]
     cheap = search.cost(Pool(study.points[:1], study.A)) < 1e-6
-    count = np.clip((d > 0.999 * level).sum(), 700, 2048) if cheap else 96
-    spread = np.linspace(0, len(d) - 1, 128 if cheap else 64).astype(int)
+    free = search.constraint is None  # otherwise the favourites may be out of reach
+    count = np.clip((d > 0.999 * level).sum(), 700, 2048) if cheap and free else 96
+    spread = np.linspace(0, len(d) - 1, (128 if free else 320) if cheap else 64).astype(int)
     chosen = study.points[np.union1d(np.argsort(-d, kind="stable")[:count], spread)]
     support = guide.points[np.argsort(-guide.weights)[:count]]
     points = np.unique(np.concatenate([chosen, support]), axis=0)

@@ -12,6 +12,7 @@ from fisherjax.design.study import Study
 
 _RIDGE = 1e-9  # so that singular designs can be compared
 _SOFT = 1e-2
+Found = tuple[float, np.ndarray]  # a design after its `Search.score`
 
 
 class Moves(Protocol):
@@ -95,17 +96,23 @@ class Search:
         if not isinstance(moves, Pool):
             each += K * (50_000 if self.study.source.rowwise.costly else 100 + 10 * r * r * p)
         if self.constraint is not None:
-            each += 200 + 30 * self.constraint.runs
+            each += 200 + self.constraint.runs * (100 if self.constraint.ordered else 3)
         return 1e-9 * each * moves.count
 
-    def exchange(
-        self, points: np.ndarray, moves: Moves, patience: int = 0
-    ) -> tuple[float, np.ndarray]:
+    def swaps(self, A: np.ndarray, runs: np.ndarray, into: np.ndarray) -> tuple[np.ndarray, float]:
+        """ψ after each of `runs` is exchanged for each point with the roots `into`, and before."""
+        study, objective = self.study, self.study.objective
+        M, root = study.information(A, 1 / study.runs, _RIDGE), study.runs**-0.5
+        soft = 0 if objective.smooth else _SOFT
+        each = objective.each_swap(M, root * A[:, runs], root * into, soft)
+        return objective.combined(each, soft)[0], objective.value(M, soft)
+
+    def exchange(self, points: np.ndarray, moves: Moves, patience: int = 0) -> Found:
         """The best design met. With `patience`, it goes on downhill for that many steps."""
         study, rng, n, cost = self.study, self.rng, len(points), self.cost(moves)
-        points, A, root = points.copy(), study.roots(points).copy(), study.runs**-0.5
+        points, A = points.copy(), study.roots(points).copy()
         size = int(np.clip(1e-3 / cost, 1, n)) if patience or isinstance(moves, Pool) else 1
-        soft, cycle = 0 if study.objective.smooth else _SOFT, -(-n // size)
+        cycle = -(-n // size)
         banned = deque[int](maxlen=int(rng.integers(5, 20)))
         best, idle, turn, order = (self.score(A), points.copy()), 0, 0, rng.permutation(n)
         limit = self.work + max(1, 20 * n * cost)
@@ -115,7 +122,6 @@ class Search:
         ):
             runs = order[(turn * size + np.arange(size)) % n]
             idle, turn, self.work = idle + 1, turn + 1, self.work + 2e-4 + size * cost
-            M = study.information(A, 1 / study.runs, _RIDGE)
             proposals = moves.propose(points[runs], rng)
             keys, own = _keys(proposals), _keys(points[runs])
             allowed = keys != own[:, None]
@@ -127,14 +133,14 @@ class Search:
                 proposals = np.where(allowed[..., None], proposals, points[runs, None])
                 into = study.roots(proposals.reshape(-1, points.shape[1]))
                 into = into.reshape(len(A), *allowed.shape, *A.shape[2:])
-            swaps = study.objective.each_swap(M, root * A[:, runs], root * into, soft)
-            values = np.where(allowed, study.objective.combined(swaps, soft)[0], -np.inf)
+            values, now = self.swaps(A, runs, into)
+            values = np.where(allowed, values, -np.inf)
             if patience and values.max() <= best[0] + 1e-7:
                 values += np.where(
                     (keys[..., None] == np.array(banned, np.uint64)).any(axis=-1), -np.inf, 0
                 )
             i, j = np.unravel_index(values.argmax(), values.shape)
-            if values[i, j] <= (-np.inf if patience else study.objective.value(M, soft) + 1e-11):
+            if values[i, j] <= (-np.inf if patience else now + 1e-11):
                 continue
             banned.append(own[i])
             row = i % len(proposals)

@@ -94,7 +94,7 @@ class Objective(ABC):
         """With the loss of `n` times the matrix, and the same ψ if that `scales`."""
 
     def is_certifiable(
-        self, base: np.ndarray, A: np.ndarray, tangent: Tangent, level: float
+        self, base: np.ndarray, A: np.ndarray, tangent: Tangent, level: float, soft: float
     ) -> bool:
         """Whether ψ rises with the information, and lies below this tangent."""
         return True

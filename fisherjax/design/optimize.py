@@ -18,7 +18,7 @@ from fisherjax.design.result import Design, conclude
 from fisherjax.design.rounding import require_runs
 from fisherjax.design.source import Source, as_source
 from fisherjax.design.spaces import Box, as_space
-from fisherjax.design.starts import feasible_designs
+from fisherjax.design.starts import feasible_designs, reachable
 from fisherjax.design.study import Study, bind
 from fisherjax.errors import DesignError
 from fisherjax.information.expectation.simulation import key_bits
@@ -76,7 +76,10 @@ def optimize(
     condition = None if constraint is None else as_constraint(constraint, space, size)
     with progress_line("Searching", progress) as report, np.errstate(all="ignore"):
         starts = [] if condition is None else feasible_designs(condition, rng)
-        study = bind(source, _sample(source, starts), criterion, existing, size)
+        sample = _sample(source)
+        if condition and isinstance(space, Box):
+            sample = reachable(condition, sample, starts, rng)
+        study = bind(source, sample, criterion, existing, size)
         if runs is not None:
             require_enough(study)
 
@@ -98,25 +101,28 @@ def optimize(
         )
 
 
-def _sample(source: Source, starts: list[np.ndarray]) -> np.ndarray:
+def _sample(source: Source) -> np.ndarray:
     space, rowwise = source.space, source.rowwise
     if not isinstance(space, Box):
         return np.arange(len(space.columns[0]))[:, None]
-    if starts:
-        return np.unique(np.concatenate(starts), axis=0)
     count, p = source.draws.thetas.shape
     most = 300 if rowwise.simulated else 3000 if rowwise.costly else 16_000 // rowwise.rank
     return space.grid(max(int(most / max(1, count / 16) ** 0.75), 20 * p, 100))
 
 
 def _exact(search: Search, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
-    study, guide = search.study, None
-    if not (starts and isinstance(study.source.space, Box)):
-        guide = approximate(study, report, TIGHT if study.runs > MANY else 1e-3)
+    study = search.study
+    confined = search.constraint is not None and isinstance(study.source.space, Box)
+    tight = study.runs > MANY and search.constraint is None
+    guide = approximate(study, report, TIGHT if tight else 1e-3, climbs=not confined)
     points = exact(search, guide, starts, report)
-    if guide is not None and search.is_unbeatable(points):
-        return points, None, own_certificate(study, points)
-    return points, None, guide and guide.certificate
+    if confined:  # the rest of the box is unseen
+        return points, None, None
+    return (
+        points,
+        None,
+        own_certificate(study, points) if search.is_unbeatable(points) else guide.certificate,
+    )
 
 
 def _redrawn(study: Study, certificate: Certificate | None) -> tuple[Study, Certificate | None]:

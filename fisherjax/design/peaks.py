@@ -6,8 +6,6 @@ from fisherjax.design.objective import Tangent
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
 
-_CELLS = 256
-
 
 def _distances(box: Box, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = (a - box.lo) / box.width, (b - box.lo) / box.width
@@ -16,22 +14,50 @@ def _distances(box: Box, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.sqrt(np.maximum((a * a).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0))
 
 
-def hills(study: Study, sensitivity: np.ndarray) -> np.ndarray:
-    """The highest of the study's points in each of its most promising regions."""
-    box, points = study.source.space, study.points
+def hills(study: Study, tangent: Tangent, points: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """Starts for `climb`: the best of each promising region. `d` is the sensitivity at `points`."""
+    box, n = study.source.space, len(study.points)
     assert isinstance(box, Box)
-    if len(box.free) == 1:  # the points are sorted
-        beside = np.pad(sensitivity, 1, constant_values=-np.inf)
-        tops = np.flatnonzero((sensitivity > beside[:-2]) & (sensitivity >= beside[2:]))
-        return points[tops[np.argsort(-sensitivity[tops])[:_CELLS]]]
-    order = np.argsort(-sensitivity)[: 16 * _CELLS]
-    centres = points[np.random.default_rng(0).permutation(order)[:_CELLS]]
-    firsts = np.unique(_distances(box, points[order], centres).argmin(axis=1), return_index=True)[1]
-    return points[order[np.sort(firsts)[: _CELLS // (8 if study.source.rowwise.costly else 2)]]]
+    if len(box.free) == 1:  # the grid comes first, and is sorted
+        beside = np.pad(d[:n], 1, constant_values=-np.inf)
+        tops = np.flatnonzero((d[:n] > beside[:-2]) & (d[:n] >= beside[2:]))
+        return points[tops[np.argsort(-d[tops])[:256]]]
+    rng, cheap = np.random.default_rng(len(points)), not study.source.rowwise.costly
+    count = (1024 if len(box.free) > 3 else 128) // (1 if cheap else 8) // min(len(study.A), 4)
+    # No grid covers many coordinates, so breed from the best, a coordinate or two at a time.
+    for _ in range(3 * (len(box.free) > 3)):
+        parents = rng.choice(points[_best_by_region(study, box, points, d)[:count]], n // 2)
+        changes = rng.random(parents.shape) < 2 / len(box.free)
+        levels = np.where(
+            rng.random(parents.shape) < 0.6, box.lo + box.hi - parents, box.draw(rng, n // 2)
+        )
+        children = box.clip(np.where(changes, levels, parents))
+        points, d = np.vstack([points, children]), np.append(d, tangent.at(study.roots(children)))
+    return points[_best_by_region(study, box, points, d)[:count]]
 
 
-def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A peak above each start, and its height, by a parabola along each coordinate."""
+def _best_by_region(study: Study, box: Box, points: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """Best first. Regions follow the density of the grid, and each face has its own."""
+    order, region = np.argsort(-d)[:8192], np.zeros(min(len(d), 8192), np.uint64)
+    shares = np.linspace(0, 1, 1 + max(2, round(256 ** (1 / len(box.free)))))[1:-1]
+    for i in box.free:
+        v, edges = (
+            points[order, i],
+            np.quantile(study.points[:: 1 + len(study.points) // 512, i], shares),
+        )
+        level = np.searchsorted(edges, v) + (v > box.lo[i]) + (v >= box.hi[i])
+        region = region * np.uint64(37) + level.astype(np.uint64)
+    return order[np.sort(np.unique(region, return_index=True)[1])]
+
+
+def around(box: Box, points: np.ndarray, share: float) -> np.ndarray:
+    """The neighbours of each point along each coordinate, at this share of its width."""
+    steps = np.diag(share * box.width)[box.free]
+    return box.clip(points[:, None] + np.vstack([steps, -steps])).reshape(-1, len(box.lo))
+
+
+def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> np.ndarray:
+    """A peak above each start, by a parabola along each coordinate."""
     box = study.source.space
     assert isinstance(box, Box)
 
@@ -69,4 +95,4 @@ def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> tuple[np.ndarra
             live := live[~(hopeless | ((gain < 1e-12 * unit) & (small | (drop < 1e-7 * unit))))]
         ):
             break
-    return points, heights
+    return points

@@ -81,8 +81,10 @@ def _descend(
     size = 8 ** max(2, -(-(len(v) - 1).bit_length() // 3))  # few sizes, so few compilations
     (value, slope), state, idle = evaluate(v), None, 0
     face: Face | None = None
+    # A trial under a constraint solves for its projection, at a cost that grows with the size.
+    trials = 2000 if region.constraint is None else int(np.clip(1e6 / len(v) ** 2, 15, 400))
     for _ in range(400):
-        if not np.isfinite(value) or (gradient := slope()) is None:
+        if trials <= 0 or not np.isfinite(value) or (gradient := slope()) is None:
             break
         gradient *= region.scale
         old, face = face, region.face(v, gradient)
@@ -96,6 +98,7 @@ def _descend(
         fall, share, gain = -gradient @ step, min(1, 0.5 / abs(step).max()), None
         while share * fall > 1e-16 * (1 + abs(value)) and share > 1e-12:
             trial, change = region.nearest(v + share * step * region.scale, face), np.inf
+            trials -= 1
             if trial is not None:
                 found = evaluate(trial)
                 if (change := found[0] - value) < 0:

@@ -1,14 +1,13 @@
 """A design that was found, and the proof of how good it is."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.design.approximate import Certificate
 from fisherjax.design.exact import too_few
-from fisherjax.design.rounding import apportion
+from fisherjax.design.rounding import apportion, require_runs
 from fisherjax.design.spaces import Box, coordinates
 from fisherjax.design.study import Study
 from fisherjax.errors import DesignError
@@ -57,9 +56,17 @@ class Design:
         """
         if self._exact:
             raise DesignError("This design already has whole runs. Call optimize with other runs.")
-        points = self._points.repeat(apportion(self.weights, runs), axis=0)
+        study, A = self._study, self._study.roots(self._points)
+        # The rule gives every point a run, which one of almost no weight may not deserve.
+        w, floors = self.weights, (0, min(0.5 / require_runs(runs), self.weights.max() / 2))
         with np.errstate(all="ignore"):
-            return conclude(self._study.times(runs), points, None, self._certificate)
+            counts = max(
+                (apportion(w * (w > floor), runs) for floor in floors),
+                key=lambda counts: study.objective.exactly(study.information(A, counts / runs)),
+            )
+            return conclude(
+                study.times(runs), self._points.repeat(counts, 0), None, self._certificate
+            )
 
     def __repr__(self) -> str:
         space, runs = self._study.source.space, len(self.weights)
@@ -105,7 +112,7 @@ def conclude(
         raise too_few(study, "were not determined by any design that was found")
     checked, bound = study.points, None
     if certificate is not None:
-        tangent, level, checked, d = certificate
+        tangent, level, _, checked, d = certificate
         top = max(d.max(), tangent.at(A).max())
         bound = _bound(study, certificate, top, value)
     if exact or certificate is None:
@@ -113,6 +120,9 @@ def conclude(
         level = totals @ tangent.at(A) / study.runs
         d = tangent.at(study.A if checked is study.points else study.roots(checked))
     x, fisher = study.source.space.x(points), study.fisher(distinct, totals)
+    if study.source.rowwise.simulated and (drawn := study.source.with_errors(distinct, totals)):
+        T, fisher = study.T / study.runs**0.5, drawn + study.existing
+        M = T.mT @ np.asarray(drawn.matrix) @ T + study.base
     loss, sensitivity = objective.loss(M), d / level
     return Design(
         x, weights, loss, bound, fisher, sensitivity, study, points, checked, certificate, exact
@@ -122,12 +132,11 @@ def conclude(
 def _bound(study: Study, certificate: Certificate, top: float, value: float) -> float | None:
     """The equivalence theorem: ψ lies below its tangent, which is highest at a single point."""
     tangent, objective, noise = certificate.tangent, study.objective, study.whitening.noise
-    if not objective.is_certifiable(study.base, study.A, tangent, certificate.level):
+    if not objective.is_certifiable(study.base, study.A, *certificate[:3]):
         return None
-    shared = tangent.of(study.base)
+    shared = tangent.of(study.base)  # what is in hand is the same for every design
     level, shortfall = certificate.level + shared, tangent.value - value
     reached = level * np.exp(-shortfall) if objective.scales else level - shortfall
-    bound: Any = reached / (top + shared)
-    if bound > 1 + 1e-6 + 10 * noise:  # the design disproves the ceiling
-        return None
-    return float(np.clip(min(bound, 1) - noise, 0, 1))
+    if reached > (top + shared) * (1 + 1e-4) and not study.source.rowwise.simulated:
+        return None  # the design disproves the ceiling
+    return float(np.clip(min((reached - shared) / top, 1) - noise, 0, 1))

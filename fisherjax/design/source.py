@@ -13,6 +13,7 @@ from fisherjax.errors import DesignError, FisherError, ModelError, ParameterErro
 from fisherjax.information.expected import expected
 from fisherjax.information.problem import Given
 from fisherjax.information.rowwise import Rowwise
+from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import Joint, Model
 
 _CHECKED = 32  # rows in a check, always as many so that it compiles once
@@ -101,6 +102,13 @@ class Source:
             f"{place}The information overflows, or has no derivative. Narrow the space to where "
             "the model is finite and smooth."
         )
+
+    def with_errors(self, points: np.ndarray, weights: np.ndarray) -> Fisher | None:
+        """A simulated design's information with its `mc_error`, if one call can give it."""
+        if not self.draws.single or isinstance(self.model, Joint):
+            return None
+        x = self.space.x(points)
+        return expected(self.model, self.draws.params(0), x, weights=weights, **self.simulation)
 
     def redrawn(self) -> "Source":
         """A simulated model with other random numbers."""

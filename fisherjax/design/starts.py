@@ -8,21 +8,34 @@ from fisherjax.design.feasible import Region
 from fisherjax.design.spaces import Box
 from fisherjax.errors import DesignError
 
-_ATTEMPTS = 24
-
 
 def feasible_designs(constraint: Constraint, rng: np.random.Generator) -> list[np.ndarray]:
     """Refuses the constraint if none is found."""
-    found = [_attempt(constraint, rng) for _ in range(_ATTEMPTS)]
+    count = int(np.clip(1000 // constraint.runs, 4, 24))
+    found = [_attempt(constraint, rng) for _ in range(count)]
     if designs := [points for points in found if constraint.holds(points)]:
         return designs
     values = max((np.nan_to_num(constraint.values(v), nan=-np.inf) for v in found), key=np.min)
-    entry = f"entry {values.argmin()} of the constraint" if len(values) > 1 else "the constraint"
+    entry = f"entry {values.argmin()} of the constraint" if len(values) > 2 else "the constraint"
     raise DesignError(
         f"The constraint is infeasible: no design of {constraint.runs:,} runs was found that meets "
         f"it. At best, {entry} is {values.min():.6g}, and it must be 0 or more. Loosen it, widen "
-        "the space or use fewer runs. Give an equality a tolerance."
+        "the space or use fewer runs. On a box, give an equality a tolerance."
     )
+
+
+def reachable(
+    constraint: Constraint, grid: np.ndarray, starts: list[np.ndarray], rng: np.random.Generator
+) -> np.ndarray:
+    """Points of a box that are seen to be part of some design that meets the constraint."""
+    box, found = constraint.space, list(starts)
+    assert isinstance(box, Box)
+    for turn in range(24):
+        start, run = starts[turn % len(starts)], rng.integers(constraint.runs, size=1)
+        proposals = np.vstack([grid, Lines(box, True).propose(start[run], rng)[0]])
+        allowed = constraint.shortfalls(start, run, proposals[None])[0] == 0
+        found, grid = [*found, proposals[allowed]], grid[~allowed[: len(grid)]]
+    return np.unique(np.concatenate(found), axis=0)
 
 
 def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
@@ -36,7 +49,11 @@ def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
             points = points if found is None else found.reshape(n, -1)
         # Ties are broken at random, so a design that is already feasible leaves the boundary.
         before = shortfall
-        for run in rng.permutation(np.tile(np.arange(n), min(d, 1 + 16 // n)))[:, None]:
+        for i, run in enumerate(
+            rng.permutation(np.tile(np.arange(n), min(d, 1 + 16 // n)))[:, None]
+        ):
+            if i > 32 and shortfall == 0:
+                break
             if isinstance(space, Box):
                 proposals = Lines(space, True).propose(points[run], rng)[0]
             else:

@@ -126,7 +126,8 @@ def _in_hand(existing: Fisher | None, draws: Draws) -> Fisher:
         )
     if (batch := existing.matrix.shape[:-2]) not in ((), nothing.matrix.shape[:-2]):
         raise DesignError(
-            f"existing is a batch of shape {batch}. Pass one matrix, or one for each draw."
+            f"existing is a batch of shape {batch}. Pass one matrix, or one for each "
+            f"of the {K} draws of positive weight."
         )
     if not draws.single and not batch:  # one matrix cannot have been evaluated at every draw
         shared = frozenset(existing.names) & frozenset(nothing.names)

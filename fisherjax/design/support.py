@@ -53,17 +53,15 @@ def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -
 
     points, w = pruned(points, w)
     if isinstance(space, Box):
-        on_anchors = (space.snapped(points, 1e-4)[:, None] == space.anchors).any(axis=1).all()
-        if not on_anchors:
-            near = (
-                merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2)
-                if study.delicate
-                else (points, w)
-            )
+        near = merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2) if study.delicate else (points, w)
+        snapped = space.snapped(near[0], 1e-3)
+        on_anchors = (snapped[:, None] == space.anchors).any(axis=1).all()
+        if not (found := on_anchors and settled(snapped, near[1])):
             moved, weights = polish(study, *near, free_weights=True, corner=1e-6)
-            points, w = settled(moved[weights > 1e-9], weights[weights > 1e-9]) or (points, w)
-        radius = 1e-4 if on_anchors or study.delicate else 1e-7
-        points, w = settled(space.snapped(points, radius), w) or (points, w)
+            moved, weights = moved[weights > 1e-9], weights[weights > 1e-9]
+            snapped = space.snapped(moved, 1e-4 if study.delicate else 1e-7)
+            found = settled(snapped, weights) or settled(moved, weights)
+        points, w = found or (points, w)
     A = study.roots(points)
     M = study.information(A, w)
     M += null_projector(M)

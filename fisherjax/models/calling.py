@@ -67,7 +67,9 @@ def _advice(error: Exception, usage: str) -> str:
     if "OrderedDict" in str(error):
         return "A data frame arrives as a dict of columns: `x @ beta` needs frame.to_numpy()."
     return (
-        f"It is called as {usage}, on one row at a time unless it is an fj.joint. "
+        f"It is called as {usage}"
+        + ", on one row at a time unless it is an fj.joint" * ("x" in usage)
+        + ". "
         + _INTEGERS * ("integer" in str(error))
     ).rstrip()
 
