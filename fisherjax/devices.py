@@ -69,14 +69,16 @@ def shards_of(leaves: list[Any]) -> Shards | None:
             continue
         traced = isinstance(leaf, jax.core.Tracer)
         sharding = jax.typeof(leaf).sharding if traced else leaf.sharding
-        if not isinstance(sharding, NamedSharding) or sharding.mesh.size < 2:
-            continue
         mesh = jax.typeof(leaf).sharding.mesh
+        if not isinstance(sharding, NamedSharding) or not (mesh.size > 1 or mesh.explicit_axes):
+            continue
         if mesh.manual_axes:  # the caller's own `shard_map` has divided them
             return None
         axes = (*sharding.spec, None)[0]
         if traced and not mesh.are_all_axes_explicit:  # whose division a tracer does not show
             axes = mesh.axis_names
+        if not axes and any(jax.typeof(leaf).sharding.spec):  # only the columns are divided
+            return Shards(mesh, ())
         found = axes and Shards(mesh, (axes,) if isinstance(axes, str) else tuple(axes))
         if found and len(leaf) % found.size == 0:
             return found
@@ -86,7 +88,7 @@ def shards_of(leaves: list[Any]) -> Shards | None:
 def take_rows(leaf: Any, index: Any) -> Any:
     """A few rows, without moving the others."""
     traced = isinstance(leaf, jax.core.Tracer) or isinstance(index, jax.core.Tracer)
-    if isinstance(leaf, jax.Array) and (mesh := jax.typeof(leaf).sharding.mesh).size > 1:
+    if isinstance(leaf, jax.Array) and not (mesh := jax.typeof(leaf).sharding.mesh).empty:
         rows = _taker(mesh)(leaf, index)
         return rows if isinstance(rows, jax.core.Tracer) else fetched(rows)
     if (

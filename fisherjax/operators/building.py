@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced, namespace
+from fisherjax.devices import shards_of
 from fisherjax.engine.program import total_size
 from fisherjax.errors import DataError, ModelError, ParameterError
 from fisherjax.information.checks import constant, disagrees, find_kinks, sample
@@ -122,6 +123,8 @@ def _bind(
 def _chunks(problem: Problem, form: Form) -> Chunks:
     """Rows of weight 0 may hold anything, so a real row takes their place, and that of padding."""
     (data, weights), n, body = problem.rows, problem.n, form.body
+    if shards := shards_of(data):  # XLA divides the work over automatic axes, but not explicit ones
+        data = [shards.spread(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in data]
     work = sum(
         op.work + total_size(op.outputs) for op in body.program.ops if op.outputs[0] in body.per_row
     )
