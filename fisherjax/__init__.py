@@ -6,7 +6,7 @@ Importing this package switches JAX to 64 bits, unless `JAX_ENABLE_X64` is set.
 from importlib import import_module
 from types import ModuleType
 
-from fisherjax import design, support
+from fisherjax import design, geometry, support
 from fisherjax.batching import batch, failed
 from fisherjax.errors import (
     DataError,
@@ -42,9 +42,12 @@ from fisherjax.operators.natural import natural_gradient
 from fisherjax.operators.operator import Operator
 from fisherjax.streams import stream
 from fisherjax.validity.bias import bias
+from fisherjax.validity.calibration import Calibration, calibrate
 from fisherjax.validity.check import Check, check
+from fisherjax.validity.linearity import Linearity, linearity
 
 __all__ = [
+    "Calibration",
     "Check",
     "ChiSquared",
     "DataError",
@@ -57,6 +60,7 @@ __all__ = [
     "Fit",
     "FitError",
     "InferenceError",
+    "Linearity",
     "MatrixError",
     "Model",
     "ModelError",
@@ -68,6 +72,7 @@ __all__ = [
     "SizeError",
     "batch",
     "bias",
+    "calibrate",
     "check",
     "cluster",
     "design",
@@ -77,9 +82,11 @@ __all__ = [
     "fit",
     "from_distribution",
     "gaussian",
+    "geometry",
     "hac",
     "information_test",
     "joint",
+    "linearity",
     "load",
     "lr_test",
     "natural_gradient",

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import lru_cache
+from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 
 from fisherjax.arrays import PyTree, Unusable, as_arrays, is_traced
 from fisherjax.blocks import aligned
+from fisherjax.data import Unreadable
 from fisherjax.devices import cores, in_thread, lane_devices, on_cpu
 from fisherjax.engine.jaxprs import evaluate, factoring_cost, largest_value, opened, structure
 from fisherjax.engine.lapack import most_matrices
 from fisherjax.engine.sizes import require_room
-from fisherjax.errors import DataError, is_from_callback, listing
+from fisherjax.errors import DataError, ModelError, is_from_callback, listing
+from fisherjax.precision import require_fitting
 from fisherjax.progress import progress_line
 
 _CACHED = 1 << 17  # numbers in the largest value of a group of items
@@ -45,7 +48,11 @@ def batch(
     group = max(1, min(_CACHED * (1 if on_cpu() else 512) // largest_value(jaxpr), safe, n))
     if not (slot := _slot(structure(jaxpr))):
         slot.append(_compile(jaxpr))
-    if is_traced((items, consts, jax.device_put(0))) or not n:
+    on_mesh = any(
+        isinstance(v, jax.Array) and not jax.typeof(v).sharding.mesh.empty for v in consts
+    )
+    has_keys = not all(isinstance(shape.dtype, np.dtype) for shape in shapes)  # NumPy holds none
+    if is_traced((items, consts, jax.device_put(0))) or on_mesh or has_keys or not n:
         return jax.tree.unflatten(tree, slot[0](group, consts, items))
 
     numbers = sum(shape.size for shape in shapes)
@@ -86,12 +93,13 @@ def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTr
     }
     items = []
     for i, (leaves, _) in trees.items():
-        for leaf in leaves:
-            if not -getattr(leaf, "ndim", 0) <= axes[i] < getattr(leaf, "ndim", 0):
-                found = leaf.reason if isinstance(leaf, Unusable) else f"has no axis {axes[i]}"
+        for leaf in filter(_is_numeric, leaves):
+            if not -np.ndim(leaf) <= axes[i] < np.ndim(leaf):
                 raise DataError(
-                    f"An argument {found}. To share it among the items, give it None in in_axes."
+                    f"An argument has no axis {axes[i]}. To share it among the items, give it None "
+                    "in in_axes."
                 )
+            require_fitting("An argument", leaf)
             items.append((np if isinstance(leaf, np.ndarray) else jnp).moveaxis(leaf, axes[i], 0))
     if len(sizes := sorted({len(leaf) for leaf in items})) != 1:
         raise DataError(
@@ -101,12 +109,21 @@ def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTr
 
     def rebuilt(item: Any) -> PyTree:
         values = iter(item)
-        own = {
-            i: tree.unflatten([next(values) for _ in leaves]) for i, (leaves, tree) in trees.items()
-        }
+
+        def own_leaf(leaf: Any) -> Any:
+            """Text and functions are passed on, as a column that is not read may hold anything."""
+            if isinstance(leaf, Unusable):
+                return Unreadable("a column", leaf)
+            return next(values) if _is_numeric(leaf) else leaf
+
+        own = {i: tree.unflatten(map(own_leaf, leaves)) for i, (leaves, tree) in trees.items()}
         return outer.unflatten(own.get(i, part) for i, (_, part) in enumerate(parts))
 
     return items, rebuilt
+
+
+def _is_numeric(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray | jax.Array | Number)
 
 
 @lru_cache(maxsize=32)
@@ -176,6 +193,12 @@ class _Run(NamedTuple):
                 for half in np.array_split(index, 2):
                     self._fill(half, consts, device)
                 return
+            if not any(jnp.issubdtype(v.dtype, jnp.inexact) and v.size for v in self.found):
+                raise ModelError(
+                    f"Item {index[0]} raised an error, and a result of integers or booleans cannot "
+                    "show that. Return a float as well, which will be NaN for such an item.",
+                    index,
+                ) from error
             values = [np.nan if jnp.issubdtype(v.dtype, jnp.inexact) else 0 for v in self.found]
         for whole, value in zip(self.found, values, strict=True):
             whole[index[0] : index[-1] + 1] = value

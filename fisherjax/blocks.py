@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from fisherjax.data import Data
-from fisherjax.errors import DataError
-from fisherjax.labels import read_ways
+from fisherjax.errors import DataError, listing
+from fisherjax.labels import kind_of, read_ways
 
 Column: TypeAlias = tuple[str, np.dtype, tuple[int, ...]]  # a leaf's label, type and row shape
 
@@ -57,19 +57,27 @@ def packed(
 ) -> Iterator[Block]:
     """Each batch is copied before the next is read, since a reader may write over it."""
     ring: list[list[np.ndarray]] = []
+    kinds: list[str] = []
     turn, filled, first, pieces = 0, 0, 0, list[list[np.ndarray]]()
 
     def block() -> Block:
         buffers = ring[turn % slots]
         for buffer in buffers:
             buffer[filled:] = buffer[0]
-        ids = [np.concatenate(way) for way in zip(*pieces, strict=True)]
+        ids = [_joined(way) for way in zip(*pieces, strict=False)]
         return Block(buffers[: len(columns)], buffers[-1] if weighted else None, filled, first, ids)
 
     for batch in (batch for batch in batches if batch.n):
         try:
             arrays = [_column(batch.data, *column[:2]) for column in columns]
             ways = read_ways(batch.ids, batch.kept()) if clusters else []
+            if ways and (kept := batch.kept()).any():
+                now = [kind_of(way[kept.argmax() :]) for way in ways]
+                if (kinds := kinds or now) != now:
+                    raise DataError(
+                        f"Its cluster ids are {listing(now)}, but the first were {listing(kinds)}. "
+                        "Give them one type in every batch."
+                    )
         except DataError as error:
             raise located(error, batch.number, batch.first) from error
         done = 0
@@ -91,9 +99,16 @@ def packed(
         yield block()
 
 
+def _joined(ids: Sequence[np.ndarray]) -> np.ndarray:
+    """The ids of rows of weight 0 may be of any type."""
+    return np.concatenate(
+        ids if len({v.dtype.kind for v in ids}) == 1 else [v.astype(object) for v in ids]
+    )
+
+
 def _column(data: Data, label: str, dtype: np.dtype) -> np.ndarray:
     array = np.asarray(data.leaves[data.labels.index(label)])  # which an unusable one refuses
-    if not np.can_cast(array.dtype, dtype, "same_kind"):
+    if not np.can_cast(array.dtype, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
         with np.errstate(invalid="ignore"):
             changed = (array.real.astype(dtype) != array).reshape(len(array), -1).any(axis=1)
         if changed.any():

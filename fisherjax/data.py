@@ -29,13 +29,13 @@ class Data:
     """The leaves of `(y,)` or `(y, x)`. Nothing is widened or copied until a chunk is read."""
 
     treedef: Any
-    leaves: tuple[Any, ...]  # an array, or an `_Unreadable` in its place
+    leaves: tuple[Any, ...]  # an array, or an `Unreadable` in its place
     labels: tuple[str, ...]
     responses: int  # how many of the leaves belong to y
 
     @property
     def numeric(self) -> list[int]:
-        return [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _Unreadable)]
+        return [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, Unreadable)]
 
     def holding(self, values: Sequence[Array]) -> "Data":
         """With `values` for the numeric leaves."""
@@ -80,7 +80,7 @@ class Data:
 
 
 @jax.tree_util.register_pytree_node_class
-class _Unreadable:
+class Unreadable:
     """Stands in for a column without numbers, and raises if the model does anything with it.
 
     A dummy tracer would not do: `tracer == "treated"` is silently False.
@@ -95,7 +95,7 @@ class _Unreadable:
         return (), (self._label, self._column)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[str, Unusable], _: object) -> "_Unreadable":
+    def tree_unflatten(cls, static: tuple[str, Unusable], _: object) -> "Unreadable":
         return cls(*static)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
@@ -112,7 +112,7 @@ class _Unreadable:
 _ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"]
 _PROTOCOLS = "eq ne lt le gt ge neg abs invert bool int float index hash str len iter getitem"
 for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()]:
-    setattr(_Unreadable, f"__{_name}__", _Unreadable._refuse)
+    setattr(Unreadable, f"__{_name}__", Unreadable._refuse)
 
 
 def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
@@ -131,7 +131,7 @@ def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
 
 def _leaf(label: str, leaf: Any) -> Any:
     if isinstance(leaf, Unusable):
-        return _Unreadable(label, leaf)
+        return Unreadable(label, leaf)
     if isinstance(leaf, np.ndarray | jax.Array):
         return leaf
     if isinstance(leaf, Number | np.number | np.bool_):

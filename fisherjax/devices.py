@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,10 +32,10 @@ def cores() -> int:
 
 
 def in_thread(f: Callable[..., Result], *arguments: Any) -> Future[Result]:
-    x64 = jax.config.read("jax_enable_x64")
+    x64, mesh = jax.config.read("jax_enable_x64"), jax.sharding.get_mesh()
 
-    def run() -> Result:
-        with jax.enable_x64(x64):  # a thread does not inherit its parent's context
+    def run() -> Result:  # a thread does not inherit its parent's context
+        with jax.enable_x64(x64), nullcontext() if mesh.empty else jax.set_mesh(mesh):
             return f(*arguments)
 
     return _POOL.submit(run)
@@ -42,6 +43,8 @@ def in_thread(f: Callable[..., Result], *arguments: Any) -> Future[Result]:
 
 def lane_devices(most: int) -> list[Any]:
     """A device for each thread that feeds work from the host. None is the default one."""
+    if not jax.sharding.get_abstract_mesh().empty:  # which decides where everything runs
+        return [None]
     devices = jax.local_devices()
     return list(devices) if len(devices) > 1 else [None] * (min(cores(), most) if on_cpu() else 1)
 
@@ -56,10 +59,11 @@ class Shards(NamedTuple):
     def size(self) -> int:
         return int(np.prod([self.mesh.shape[axis] for axis in self.axes]))
 
-    def spread(self, tree: Any, *axes: Any) -> Any:
+    def spread(self, tree: Any, axes: tuple[str, ...] = ()) -> Any:
         """Only explicit axes need to be told."""
-        sharding = NamedSharding(self.mesh, PartitionSpec(*axes))
-        return jax.sharding.reshard(tree, sharding) if self.mesh.are_all_axes_explicit else tree
+        explicit = tuple(axis for axis in axes if axis in self.mesh.explicit_axes)
+        sharding = NamedSharding(self.mesh, PartitionSpec(*[explicit][: len(explicit)]))
+        return jax.sharding.reshard(tree, sharding) if self.mesh.explicit_axes else tree
 
 
 def shards_of(leaves: list[Any]) -> Shards | None:
@@ -75,7 +79,7 @@ def shards_of(leaves: list[Any]) -> Shards | None:
         if mesh.manual_axes:  # the caller's own `shard_map` has divided them
             return None
         axes = (*sharding.spec, None)[0]
-        if traced and not mesh.are_all_axes_explicit:  # whose division a tracer does not show
+        if traced and not axes and not mesh.explicit_axes:  # whose division a tracer does not show
             axes = mesh.axis_names
         if not axes and any(jax.typeof(leaf).sharding.spec):  # only the columns are divided
             return Shards(mesh, ())

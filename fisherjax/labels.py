@@ -22,7 +22,10 @@ def read_labels(ids: Any, kept: Array) -> Array:
     elif isinstance(ids, list):
         labels = np.asarray(ids, object)
     else:
-        labels = on_host(series.to_numpy() if is_series else ids)
+        whole = is_series and series.dtype.is_integer()  # a null would round them to floats
+        labels = on_host(
+            (series.fill_null(0) if whole else series).to_numpy() if is_series else ids
+        )
     if np.shape(labels) != kept.shape:
         raise DataError(
             f"cluster needs one id for each of the {len(kept):,} rows, but got shape "
@@ -44,7 +47,7 @@ def read_labels(ids: Any, kept: Array) -> Array:
 
 def read_ways(ids: Any, kept: np.ndarray) -> list[np.ndarray]:
     """The `cluster` of a batch: one column, or a tuple or dict of them."""
-    if ids is None:
+    if ids is None or (isinstance(ids, tuple | Mapping) and not ids):
         raise DataError("It has no cluster. Give each batch one, with an id for every row.")
     ways = (
         [ids[key] for key in sorted(ids)]
@@ -53,4 +56,12 @@ def read_ways(ids: Any, kept: np.ndarray) -> list[np.ndarray]:
         if isinstance(ids, tuple)
         else [ids]
     )
-    return [np.asarray(read_labels(way, kept)) for way in ways]
+    labels = (np.asarray(read_labels(way, kept)) for way in ways)
+    return [way.astype(np.int64) if way.dtype.kind in "iu" else way for way in labels]
+
+
+def kind_of(labels: np.ndarray) -> str:
+    """Ids of two kinds may differ though they name one group, as 7 and "7" do."""
+    return (
+        str(labels.dtype) if labels.dtype.kind in "fMm" else type(labels[:1].tolist()[0]).__name__
+    )

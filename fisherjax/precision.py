@@ -35,6 +35,17 @@ def full_products(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
+def require_fitting(label: str, array: object) -> None:
+    """With 64 bits off, JAX would wrap an integer that 32 cannot hold."""
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
+        return
+    if not jax.config.read("jax_enable_x64") and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise PrecisionError(
+            f"{label} holds integers beyond 32 bits, and JAX has 64 bits switched off. Subtract an "
+            "origin, convert them to floats, or unset JAX_ENABLE_X64."
+        )
+
+
 def widened(dtype: np.dtype, working: np.dtype) -> np.dtype:
     """The type in which the user's function sees data of type `dtype`."""
     if jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_:

@@ -58,7 +58,8 @@ class Tally(NamedTuple):
 
     counts: list[int]  # of rows, in each process
     weight: float
-    checksum: float  # the sum of |y|, if that is one array of numbers
+    checksum: float  # see `Data.checksum`
+    finite: float  # the same over all the finite numbers in y
     labels: tuple[str, ...]  # of the leaves in `sample`
     sample: Block  # rows of positive weight, drawn evenly
     share: float  # of such rows that are in it
@@ -74,23 +75,26 @@ class Feed:
         self._source, self._responses = source, responses
         self._layout: tuple[Data, bool] | None = None
         self.tally: Tally | None = None
-        heads = from_every_process(self._begin)
+        heads = from_every_process(lambda: self._begin(working))
         if any(shapes != heads[0][0] for shapes, _ in heads):
             raise DataError("The processes' batches differ in their columns. Give all the same.")
         if not (found := [rows for _, rows in heads if rows]):
             raise DataError(f"The stream has no rows, or none of positive weight. {_AGAIN}")
-        assert self._layout is not None
-        leaves, self.weights = found[0]
-        wide = [v if v.dtype == bool else v.astype(widened(v.dtype, working)) for v in leaves]
-        self.data = self._layout[0].holding(wide)
+        self.data, self.weights = found[0]
 
-    def _begin(self) -> tuple[Any, tuple[list[np.ndarray], Any] | None]:
+    def _begin(self, working: np.dtype) -> tuple[Any, tuple[Data, Any] | None]:
         """Rows of weight 0 at the start are skipped, but counted."""
-        batches, self._skipped, first, row = self._batches(), np.zeros(3), [], None
+        batches, self._skipped, first, row = self._batches(), np.zeros(4), [], None
         for batch in batches:
             if len(kept := np.flatnonzero(batch.kept())):
-                leaves = [np.asarray(batch.data.leaves[i])[kept[:1]] for i in batch.data.numeric]
-                first, row = [batch], (leaves, None if batch.weights is None else np.ones(1))
+                leaves = (np.asarray(batch.data.leaves[i])[kept[:1]] for i in batch.data.numeric)
+                wide = [
+                    v if v.dtype == bool else v.astype(widened(v.dtype, working)) for v in leaves
+                ]
+                first, row = (
+                    [batch],
+                    (batch.data.holding(wide), None if batch.weights is None else np.ones(1)),
+                )
                 break
             self._skipped += _sums(batch)
         if self._layout is None:
@@ -159,7 +163,7 @@ class Feed:
         types = [(label, (leaf := self._leaf(label)).dtype, leaf.shape[1:]) for label in labels]
         started, self._started = self._started, None
         reservoir = None if self.tally else Reservoir(sample, jax.process_index())
-        sums = self._skipped.copy() if started else np.zeros(3)
+        sums = self._skipped.copy() if started else np.zeros(4)
 
         def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
             for batch in batches:
@@ -183,14 +187,14 @@ class Feed:
         results, totals, reservoirs = zip(
             *from_every_process(lambda: (consume(blocks()), sums, reservoir)), strict=True
         )
-        _, weight, checksum = np.sum(totals, axis=0)
+        _, weight, checksum, finite = np.sum(totals, axis=0)
         if self.tally is None:
             drawn, share = Reservoir.merged(reservoirs)
             self.tally = Tally(
-                [int(t[0]) for t in totals], weight, checksum, tuple(labels), drawn, share
+                [int(t[0]) for t in totals], weight, checksum, finite, tuple(labels), drawn, share
             )
         elif (
-            abs(checksum - self.tally.checksum) > 1e-9 * checksum
+            abs(finite - self.tally.finite) > 1e-9 * finite
             or abs(weight - self.tally.weight) > 1e-6 * weight
         ):
             raise DataError(f"The stream's responses or weights changed between passes. {_AGAIN}")
@@ -207,6 +211,10 @@ def _shapes(data: Data, weighted: bool) -> list[str]:
 
 
 def _sums(batch: Batch) -> np.ndarray:
-    """Its terms of a `Tally`: the rows, the weight and the checksum."""
+    """Its terms of a `Tally`: the rows, the weight and the checksums."""
+    data = batch.data
+    if not np.isfinite(finite := (checksum := data.checksum())):
+        responses = (np.abs(data.leaves[i]) for i in data.numeric if i < data.responses)
+        finite = sum(v.sum(dtype=float, where=np.isfinite(v)) for v in responses)
     weight = batch.n if batch.weights is None else batch.weights.sum(dtype=float)
-    return np.array([batch.n, weight, batch.data.checksum()], float)
+    return np.array([batch.n, weight, checksum, finite], float)

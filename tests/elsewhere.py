@@ -105,6 +105,11 @@ if __name__ == "__main__":
     elif mode == "devices":
         parts = [in_arrays(sharded(kind)) for kind in (AxisType.Auto, AxisType.Explicit)]
         parts += [in_streams(), local()]
+        with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
+            parts.append(
+                {"observed": fj.observed(loglik, PARAMS, fj.stream(lambda: [ROWS])).matrix}
+            )
+            parts.append({"batch": fj.batch(lambda v: jnp.sin(v * X).sum(axis=0), Y[:300])})
     else:
         if mode == "as if accelerated":  # only fisherjax asks this way
             jax.default_backend = lambda: "gpu"

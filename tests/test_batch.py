@@ -69,6 +69,13 @@ def test_an_error_from_inside_one_item_does_not_end_the_run():
     values = np.where(np.isin(np.arange(40), [0, 17]), -1, np.arange(40.0))
     found = fj.batch(lambda v: jax.pure_callback(root, v, v, vmap_method="sequential"), values)
     np.testing.assert_array_equal(found, np.sqrt(np.where(values < 0, np.nan, values)))
+    with pytest.raises(fj.ModelError, match="Item 0 raised"):
+        fj.batch(lambda v: jax.pure_callback(root, v, v, vmap_method="sequential") > 1, values)
+
+
+def test_text_and_functions_among_the_items_are_passed_on():
+    items = {"f": jnp.sin, "rows": pd.DataFrame({"v": [1.0, 2.0], "name": ["a", "b"]})}
+    close(fj.batch(lambda item: item["f"](item["rows"]["v"]), items), np.sin([1, 2]))
 
 
 @pytest.mark.parametrize(

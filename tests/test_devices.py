@@ -42,7 +42,7 @@ def here():
 
 def test_four_devices_with_automatic_and_explicit_axes(here, tmp_path):
     output = tmp_path / "found.npz"
-    agree(results(output, start(output, "devices", JAX_NUM_CPU_DEVICES="4")), here, 20)
+    agree(results(output, start(output, "devices", JAX_NUM_CPU_DEVICES="4")), here, 22)
 
 
 def test_two_processes_with_unequal_streams_and_with_global_arrays(here, tmp_path):

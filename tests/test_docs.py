@@ -18,7 +18,9 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 @pytest.mark.parametrize(
     "page", sorted(p for p in PAGES if "```python" in p.read_text("utf-8")), ids=lambda p: p.name
 )
-def test_a_page_prints_what_it_shows(page, capsys):
+def test_a_page_prints_what_it_shows(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.chdir(tmp_path)  # for any pictures
     blocks = re.findall(r"```(python|text)\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     exec("\n".join(code for kind, code in blocks if kind == "python"), {})
     assert capsys.readouterr().out == "".join(text for kind, text in blocks if kind == "text")
@@ -41,7 +43,7 @@ def test_imports_point_down():
     layers = (
         "errors progress precision devices arrays parameters names data labels blocks streams "
         "engine integration support models matrix "
-        "files information batching operators inference validity design plot"
+        "files information batching operators inference design geometry validity plot"
     )
     rank = {name: i for i, name in enumerate(layers.split())}
     package = ROOT / "fisherjax"

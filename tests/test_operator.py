@@ -113,6 +113,9 @@ def test_repeated_and_zero_eigenvalues_and_any_units():
     scale = np.logspace(-6, 6, 6)
     op = fj.operator(LINEAR, np.ones(6), X * scale)
     close(op.solve(scale) * scale, np.linalg.solve(X.T @ X, np.ones(6)), 1e-8)
+    years, want = np.vander(np.linspace(2000, 2020, 200), 3), np.array([1e-6, 1e-3, 3])
+    with pytest.raises(fj.MatrixError, match="did not converge"):  # although its residual is tiny
+        fj.operator(LINEAR, want, years).solve(years.T @ years @ want)
     with pytest.raises(fj.MatrixError, match="did not converge"):
         fj.operator(LINEAR, np.ones(6), X[:2]).solve(np.ones(6))
 

@@ -169,6 +169,24 @@ def test_a_bad_row_is_named_by_its_place_in_the_stream():
         fj.expected(leaky, BETA, streamed())
 
 
+@pytest.mark.parametrize("later", [["1", "2"], np.float32([1, 2]), ([1, 2], [1, 1])])
+def test_cluster_ids_that_change_their_type_are_refused(later):
+    batches = [{"y": Y, "x": X, "cluster": YEAR}, {"y": Y[:2], "x": X[:2], "cluster": later}]
+    with pytest.raises(fj.DataError, match="one type in every batch"):
+        fj.fit(loglik, BETA, fj.stream(lambda: batches), cov=fj.cluster())
+
+
+def test_an_empty_first_frame_and_long_ids_beside_a_null():
+    frame, ids = TABLE.to_pandas(), pa.array(YEAR + 10**17, mask=W == 0)
+    empty = frame[:0].astype(object).assign(a=frame["firm"][:0])
+    batches = [
+        {"y": rows["y"], "x": rows, "weights": W[: len(rows)], "cluster": ids[: len(rows)]}
+        for rows in (empty, frame)
+    ]
+    got = fj.fit(by_column, BETA, fj.stream(lambda: batches), cov=fj.cluster())
+    close(got.stderr(), fj.fit(loglik, BETA, Y, X, weights=W, cov=fj.cluster(YEAR)).stderr(), 1e-6)
+
+
 GOOD = {"y": [0, 1], "x": [[1, 2, 3], [0, 1, 1]]}
 
 

@@ -102,13 +102,13 @@ def sandwich(task: Task, theta: Array, cov: Cov) -> Sandwich:
             problem = replace(problem, rows=problem.rows._replace(weights=weights))
         weighted = ", with sampling weights" * (task.sampling is not None)
         return Sandwich(None, information(problem, 1), _LABELS[cov] + weighted)
-    bread = information(problem, 1) if cov == "empirical" else _expected(task, theta)
+    bread = information(problem, 1) if cov == "empirical" else expected_at(task, theta)
     if task.prior is not None:
         bread = bread + expansion(task.prior, 2)(theta).matrix
     return Sandwich(bread, None, _LABELS[cov])
 
 
-def _expected(task: Task, theta: Array) -> Array:
+def expected_at(task: Task, theta: Array) -> Array:
     given = replace(task.given, theta=theta, data=task.given.data.without_responses())
     matrix, alike = None, not given.data.leaves
     if not given.joint:
@@ -117,7 +117,7 @@ def _expected(task: Task, theta: Array) -> Array:
         )
     if matrix is None:
         raise InferenceError(
-            "cov='expected' needs a model whose expected information is exact: "
+            "This needs a model whose expected information is exact: "
             "fj.Model(loglik, support), fj.gaussian, or a scalar distribution."
         )
     return matrix * task.count if alike else matrix

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,7 @@ from fisherjax.blocks import Block
 from fisherjax.engine.fold import fold
 from fisherjax.engine.scores import GroupScores
 from fisherjax.engine.sizes import require_room
-from fisherjax.errors import DataError, InferenceError
+from fisherjax.errors import DataError, InferenceError, listing
 from fisherjax.inference.groups import Groups, coded, crossed, occupied, read_groups
 from fisherjax.information.problem import Problem
 
@@ -112,12 +111,9 @@ def _streamed_sums(problem: Problem) -> _Sums:
         for total, more in zip(totals, other, strict=True):
             total.add(list(more.places), more.sums[: len(more.places)])
     for way in totals[: len(totals).bit_length()]:
-        kinds = {type(label) for (label,) in way.places}
-        if any(issubclass(kind, Number) for kind in kinds) and not all(
-            issubclass(kind, Number) for kind in kinds
-        ):
+        if len(kinds := {type(label).__name__ for (label,) in way.places}) > 1:
             raise DataError(
-                "Some cluster ids are numbers and some are not, so 7 and '7' would be two groups. "
+                f"The cluster ids mix {listing(sorted(kinds))}, so one group may count as two. "
                 "Give them one type in every batch."
             )
     sums = [total.sums.astype(problem.theta.dtype) for total in totals]

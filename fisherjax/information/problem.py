@@ -23,7 +23,7 @@ from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.models.calling import contributions, only_a_total
 from fisherjax.models.model import Joint, Model, ModelLike, as_model
 from fisherjax.parameters import Layout, Subset, ravel
-from fisherjax.precision import widened, working_dtype
+from fisherjax.precision import require_fitting, widened, working_dtype
 from fisherjax.streams import Feed, Stream, Tally
 
 
@@ -187,6 +187,8 @@ class Given:
         used = [i - skip for i in likelihood.read if i >= skip]
         rows = Rows([leaves[i][None] if self.joint else leaves[i] for i in used], self.weights)
         labels = tuple(data.labels[data.numeric[i]] for i in used)
+        for label, leaf in zip(labels, rows.data, strict=True):
+            require_fitting(label, leaf)
         fields = self.layout, self.theta, consts, rows, self.n, labels, self.joint, self.feed
         return Problem(likelihood, *fields).sampled()
 

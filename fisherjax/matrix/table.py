@@ -46,7 +46,7 @@ def table(
             return ["..."] + [""] * len(columns)
         return [names[i], *(cell(c[i]) for c in columns.values())]
 
-    lines = [[first, *columns], *map(cells, shown)]
+    lines = [[first, *map(str.rstrip, columns)], *map(cells, shown)]
     widest, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
         "  ".join([name.ljust(widest), *map(str.rjust, numbers, widths)]).rstrip()

@@ -73,6 +73,18 @@ def as_real(value: jax.Array) -> jax.Array:
     return jnp.stack([value.real, value.imag], axis=-1) if jnp.iscomplexobj(value) else value
 
 
+def cross_entropy(true: tuple[jax.Array, Noise], model: tuple[jax.Array, Noise]) -> jax.Array:
+    """-E[log p] under the `true` mean and noise, for the density p with those of `model`."""
+    (true_mean, true_noise), (mean, noise) = true, model
+    gap = as_real(true_mean - mean)
+    diagonal = isinstance(noise, Uncorrelated) and isinstance(true_noise, Uncorrelated)
+    basis = jnp.ones((1, gap.size)) if diagonal else jnp.eye(gap.size)
+    spread = jax.vmap(lambda z: noise.whiten(true_noise.colour(z.reshape(gap.shape))))(basis)
+    return (jnp.sum(noise.whiten(gap) ** 2) + jnp.sum(spread**2)) / 2 - noise.log_normaliser(
+        gap.size
+    )
+
+
 def _loglik(parts: Parts, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
     mean, noise = parts(params, *x)
     if not hasattr(y, "shape") or jnp.squeeze(y).shape != jnp.squeeze(mean).shape:

@@ -10,7 +10,7 @@ import numpy as np
 from fisherjax.arrays import PyTree, is_traced, namespace
 from fisherjax.devices import shards_of
 from fisherjax.engine.program import total_size
-from fisherjax.errors import DataError, ModelError, ParameterError
+from fisherjax.errors import DataError, ModelError, ParameterError, SizeError
 from fisherjax.information.checks import constant, disagrees, find_kinks, sample
 from fisherjax.information.expectation.closed_form import bind_gaussian
 from fisherjax.information.expectation.diagnosis import not_regular
@@ -117,6 +117,12 @@ def _bind(
             "kind='empirical'."
         )
     problem, job = bind_integral(*bound)
+    if problem.n * (size := job.integrand.head.size) ** 3 > 3e10 and size > 100:
+        raise SizeError(
+            f"The expected information of {size:,} classes takes a {size:,} x {size:,} matrix for "
+            "each row, which is too slow for so many rows. Draw y from the model, and pass "
+            "kind='empirical': its mean is the same."
+        )
     return problem, form_of(problem.likelihood, replace(job, traced_weights=False))
 
 

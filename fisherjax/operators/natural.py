@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
+from fisherjax.arrays import PyTree, is_traced, nan_unless
 from fisherjax.errors import ParameterError
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.operators.building import build
@@ -36,7 +36,7 @@ def natural_gradient(
     Args:
         model: As for `fj.operator`.
         damping: A positive number, or an optax schedule.
-        kind: As for `fj.operator`.
+        kind: `"expected"` or `"empirical"`. A Hessian could point uphill.
         tolerance: Of the relative residual: 1e-8 by default, or 1e-5 in float32.
         max_steps: Of conjugate gradients. A solve that is cut short still points downhill, and the
             state's `residual` says how far it got.
@@ -44,6 +44,10 @@ def natural_gradient(
     import optax  # which takes longer to import than all of this package
 
     model = as_model(model)
+    if kind not in ("expected", "empirical"):
+        raise ParameterError(
+            f"kind must be 'expected' or 'empirical', which are positive, not {kind!r}."
+        )
     if not (callable(damping) or is_traced(damping) or 0 < damping < np.inf):
         raise ParameterError(f"damping must be above 0, or a schedule, but got {damping!r}.")
 
@@ -62,7 +66,9 @@ def natural_gradient(
         leaves, layout = op._read(updates)
         ridge = n * (damping(state.count) if callable(damping) else damping)
         goal = tolerance or (1e-8 if op._at.theta.dtype == np.float64 else 1e-5)
-        found, residual = solved(op, leaves, ridge, 0.0, goal, max_steps)
+        found, residual, _ = solved(
+            op, leaves, nan_unless(ridge > 0, jnp.asarray(ridge)), 0.0, goal, max_steps, rounds=1
+        )
         steps = [
             (n * step).astype(jnp.result_type(leaf))
             for step, leaf in zip(found, leaves, strict=True)

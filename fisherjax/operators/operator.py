@@ -1,6 +1,7 @@
 """The information of a model with too many parameters for a matrix."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced, nan_unless
 from fisherjax.errors import MatrixError, ParameterError, listing
+from fisherjax.information.expectation.simulation import split_key
 from fisherjax.operators.diagonal import diagonal
 from fisherjax.operators.form import Form
 from fisherjax.operators.lanczos import leading
@@ -77,7 +79,8 @@ class Operator:
             max_steps: Products.
 
         Raises:
-            MatrixError: If the residual stays above ten times that. Under `jit`, the result is NaN.
+            MatrixError: If a second solve, for the error, does not confirm it to about
+                `tolerance ** 0.6`. Under `jit`, the result is NaN.
         """
         if not is_traced(damping) and not (np.ndim(damping) == 0 and 0 <= damping < np.inf):
             raise ParameterError(f"damping must be one number of 0 or more, but got {damping!r}.")
@@ -85,14 +88,18 @@ class Operator:
         tolerance = tolerance or (1e-10 if dtype == np.float64 else 1e-5)
         # The squared scores give the units of a Hessian, at less cost than its own diagonal.
         sizes = diagonal(self._form, False, self._at)
-        found, residual = solved(self, leaves, damping, sizes, tolerance, max_steps)
-        if is_traced(residual):
-            found = [nan_unless(residual <= 10 * tolerance, leaf) for leaf in found]
-        elif not residual <= 10 * tolerance:
+        found, residual, error = solved(
+            self, leaves, damping, sizes, tolerance, max_steps, rounds=3
+        )
+        ok = (residual <= tolerance**0.6) & (error <= tolerance**0.6)
+        if is_traced(ok):
+            found = [nan_unless(ok, leaf) for leaf in found]
+        elif not ok:
             raise MatrixError(
-                f"The solve did not converge: its relative residual is {residual:.1e}. The matrix "
-                "may be singular, indefinite or badly conditioned, or v not finite. Raise damping, "
-                "which is on the scale of a sum over the rows, or max_steps, or use float64."
+                "The solve did not converge: its relative error is about "
+                f"{np.maximum(residual, error):.0e}. The matrix may be singular, indefinite or "
+                "badly conditioned, or v not finite. Raise damping, which is on the scale of a sum "
+                "over the rows, or max_steps, or use float64."
             )
         return layout.holding(found)
 
@@ -106,6 +113,8 @@ class Operator:
             raise ParameterError(f"k must be a whole number from 1 to {p:,}, but got {k!r}.")
         if is_traced((self, jax.device_put(0))):
             raise MatrixError("eigh iterates in Python. Call it outside jit, vmap and grad.")
+        if not self._ok:
+            raise MatrixError("This operator failed under jit. Make it directly, to see why.")
         values, vectors = leading(lambda v: np.asarray(_flat(self, v.astype(dtype))), p, k, dtype)
         return jnp.asarray(values, dtype), self._layout.unravel(vectors.T.astype(dtype))
 
@@ -114,7 +123,7 @@ class Operator:
             return nan_unless(self._ok, diagonal(self._form, self.kind == "observed", self._at))
         if not isinstance(draws, Integral) or int(draws) < 1:
             raise ParameterError(f"draws must be a whole number of 1 or more, but got {draws!r}.")
-        return _hutchinson(self, key, draws)
+        return _hutchinson(self, split_key(key, 1)[0], draws)
 
     def _read(self, v: PyTree) -> tuple[list[Any], Layout]:
         leaves, layout = laid_out(v)
@@ -165,28 +174,47 @@ def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
     return jax.lax.fori_loop(0, draws, add, jnp.zeros_like(op._at.theta)) / draws
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="rounds")
 def solved(
-    op: Operator, leaves: list[Any], damping: Any, sizes: Any, tolerance: Any, max_steps: Any
-) -> tuple[list[jax.Array], jax.Array]:
-    """And the relative residual, in the units in which a matrix with the diagonal `sizes` has 1."""
+    op: Operator,
+    leaves: list[Any],
+    damping: Any,
+    sizes: Any,
+    tolerance: Any,
+    max_steps: Any,
+    rounds: int,
+) -> tuple[list[jax.Array], jax.Array, jax.Array]:
+    """And the relative residual and last correction, in units that make the diagonal `sizes` 1.
+
+    A small residual can hide a large error. Each later round solves for that error.
+    """
     v, dtype = op._flattened(leaves), np.dtype(op._at.theta.dtype)
-    damping, sizes = (
-        jnp.asarray(damping, dtype),
-        jax.lax.stop_gradient(sizes + damping).astype(dtype),
-    )
+    damping, tolerance = jnp.asarray(damping, dtype), jnp.asarray(tolerance, dtype)
+    sizes = jax.lax.stop_gradient(sizes + damping).astype(dtype)
     scale = jnp.where(sizes > 0, sizes, 1) ** -0.5
 
     def scaled(u: jax.Array) -> jax.Array:
         return scale * (op._times(scale * u) + damping * scale * u)
 
-    with full_products(dtype):
-        size = jax.lax.stop_gradient(abs(scale * v).max())  # squares of a small v would underflow
-        b = scale * v / jnp.where(size > 0, size, 1)
-        u = jax.scipy.sparse.linalg.cg(
-            scaled, b, tol=jnp.asarray(tolerance, dtype), maxiter=max_steps
-        )[0]
-        residual = jax.lax.stop_gradient(
-            jnp.linalg.norm(scaled(u) - b) / jnp.maximum(jnp.linalg.norm(b), 1)
+    def size(u: jax.Array) -> jax.Array:
+        return jnp.maximum(jax.lax.stop_gradient(abs(u).max()), jnp.finfo(dtype).tiny)
+
+    def refine(state: tuple[Any, Any, Any], _: None) -> tuple[tuple[Any, Any, Any], None]:
+        u, residual, change = state
+        b = jnp.where(change > tolerance**0.6, residual, 0)  # whose squares must not underflow
+        step = (
+            size(b)
+            * jax.scipy.sparse.linalg.cg(scaled, b / size(b), tol=tolerance, maxiter=max_steps)[0]
         )
-    return _like(nan_unless(op._ok, scale * u * jnp.where(size > 0, size, 1)), leaves), residual
+        change = jnp.where(change > tolerance**0.6, size(step) / size(u + step), change)
+        return (u + step, scale * v - scaled(u + step), jnp.where(v.any(), change, 0)), None
+
+    with full_products(dtype):
+        u, residual, change = jax.lax.scan(
+            refine, (0 * v, scale * v, jnp.ones((), dtype)), length=rounds
+        )[0]
+    return (
+        _like(nan_unless(op._ok, scale * u), leaves),
+        size(residual) / size(scale * v) * v.any(),
+        change,
+    )

@@ -1,6 +1,5 @@
 """How far an effect that the model leaves out moves the estimate."""
 
-from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,15 +10,13 @@ from fisherjax import support
 from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.errors import MatrixError, ModelError, RegularityError
 from fisherjax.inference.objective import expansion
-from fisherjax.information.expectation.integral import integral
-from fisherjax.information.expectation.integrand import bind_support
+from fisherjax.information.expectation.means import Tilt, mean_scores
 from fisherjax.information.expected import exactly
 from fisherjax.information.problem import Given, gather
 from fisherjax.information.refusals import not_finite
 from fisherjax.matrix.fisher import Fisher, evaluated_at
-from fisherjax.models.gaussian import Gaussian, as_real
+from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
-from fisherjax.models.noise import Uncorrelated
 
 _NEEDS = (
     "bias needs exact expectations: two fj.gaussian models, or two models with a scalar y or "
@@ -72,18 +69,13 @@ def bias(
 
 def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
     def mean_loglik(params: PyTree, _: None, *x: PyTree) -> jax.Array:
-        mean, noise = model.parts(params, *x)
-        true_mean, true_noise = truth.parts(given.layout.unravel(jnp.asarray(given.theta)), *x)
-        gap = as_real(mean)
-        if gap.shape != as_real(true_mean).shape:
+        own = model.parts(params, *x)
+        true = truth.parts(given.layout.unravel(jnp.asarray(given.theta)), *x)
+        if as_real(own[0]).shape != as_real(true[0]).shape:
             raise ModelError(
-                f"The means differ in type or in shape: {mean.shape}, {true_mean.shape}."
+                f"The means differ in type or in shape: {own[0].shape}, {true[0].shape}."
             )
-        diagonal = isinstance(noise, Uncorrelated) and isinstance(true_noise, Uncorrelated)
-        basis = jnp.ones((1, gap.size)) if diagonal else jnp.eye(gap.size)
-        spread = jax.vmap(lambda z: noise.whiten(true_noise.colour(z.reshape(gap.shape))))(basis)
-        squares = jnp.sum(noise.whiten(as_real(true_mean) - gap) ** 2) + jnp.sum(spread**2)
-        return noise.log_normaliser(gap.size) - squares / 2
+        return -cross_entropy(true, own)
 
     problem = given.trace(mean_loglik, (*model.sources, *truth.sources))
     found = expansion(problem, 1, is_traced(given.weights))(given.theta)
@@ -110,24 +102,12 @@ def _by_integration(model: Model, truth: Model, given: Given, x: PyTree, weights
             raise ModelError(_NEEDS)
         return jnp.where(log == -jnp.inf, log, log + (own - model.terms(at(), y, *x)) + moved[0])
 
-    tilt = _Tilt(tilted, where, None, truth.normalized, (*model.sources, *truth.sources))
-    problem, integrand = bind_support(
-        tilt, gather(tilt, (0.0, given.theta), None, x, weights, None)
-    )  # type: ignore[misc]
+    tilt = Tilt(tilted, where, None, truth.normalized, (*model.sources, *truth.sources))
     try:
-        return integral(problem, replace(integrand, centred=False), look_nearby=False)[0, 1:]
+        return mean_scores(tilt, given.theta, x, weights)
     except RegularityError as error:
         message = (
             "The score has no mean under truth, or truth gives outcomes that the model rules "
             f"out. {error}"
         )
         raise RegularityError(message, error.rows) from error
-
-
-@dataclass(frozen=True)
-class _Tilt(Model):
-    owners: tuple[Any, ...] = ()
-
-    @property
-    def sources(self) -> tuple[Any, ...]:
-        return self.owners

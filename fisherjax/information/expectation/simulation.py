@@ -122,6 +122,10 @@ def key_bits(key: Any) -> jax.Array:
         ) from error
 
 
+def split_key(key: Any, count: int) -> jax.Array:
+    return jax.random.split(as_key(key_bits(key)), count)
+
+
 def _count_draws(draws: int | None, n: int, joint: bool) -> int:
     if draws is None:
         return 2000 if joint else max(16, -(-100_000 // n))

@@ -1,0 +1,94 @@
+"""Times Fisher–Rao distances against geomstats, and calibration against bare fits."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from jax.scipy import stats
+
+import fisherjax as fj
+from benchmarks.measure import interleaved, seconds
+from benchmarks.report import header, ms, row
+
+FAMILIES = {
+    "gamma": fj.Model(
+        lambda t, y: stats.gamma.logpdf(y, t[0], scale=t[1] / t[0]), fj.support.positive
+    ),
+    "beta": fj.Model(lambda t, y: stats.beta.logpdf(y, t[0], t[1]), fj.support.interval(0, 1)),
+}
+
+
+def with_geomstats(name, tolerance):
+    np.trapz = np.trapezoid  # which geomstats 2.8 imports, and NumPy has dropped
+    from geomstats.information_geometry import beta, gamma
+    from geomstats.numerics.bvp import ScipySolveBVP
+    from geomstats.numerics.geodesic import LogODESolver
+
+    space = gamma.GammaDistributions() if name == "gamma" else beta.BetaDistributions()
+    solver = ScipySolveBVP(tol=tolerance, max_nodes=100_000)
+    space.metric.log_solver = LogODESolver(
+        space, n_nodes=20, integrator=solver, use_jac=name == "beta"
+    )
+    return space.metric.dist
+
+
+def distances(pause):
+    """geomstats gets the loosest tolerance at which it is right to 1e-7, as ours is."""
+    header(
+        "Fisher–Rao distance", "family", "ours", "geomstats", "ratio", "our error", "our first call"
+    )
+    for name, model in FAMILIES.items():
+        for a, b in np.array([[[1, 2], [4, 3]], [[0.7, 5], [12, 1]]], float):
+            first, exact = (
+                seconds(partial(fj.geometry.distance, model, a, b)),
+                with_geomstats(name, 1e-9)(a, b),
+            )
+            options = (with_geomstats(name, 10.0**-k) for k in range(2, 10))
+            theirs = next(f for f in options if abs(f(a, b) / exact - 1) < 1e-7)
+            calls = {
+                "ours": partial(fj.geometry.distance, model, a, b),
+                "theirs": partial(theirs, a, b),
+            }
+            times = interleaved(calls, 9, pause)
+            ratio, error = times["theirs"] / times["ours"], abs(calls["ours"]() / exact - 1)
+            row(
+                f"{name}, {a} to {b}",
+                *map(ms, times.values()),
+                f"{ratio:.1f}x",
+                f"{error:.0e}",
+                ms(first),
+            )
+
+
+def calibration(pause):
+    header("10,000 fits of 200 rows x 3", "model", "calibrate", "vmapped fit", "share")
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    X, beta = rng.normal(size=(200, 3)), np.array([0.3, -0.5, 0.2])
+    cases = {
+        "logit": (
+            lambda b, y, x: y * (x @ b) - jax.nn.softplus(x @ b),
+            fj.support.binary,
+            rng.logistic(X @ beta, size=(10_000, 200)) > 0,
+        ),
+        "Student t": (
+            lambda b, y, x: stats.t.logpdf(y, 4, x @ b),
+            fj.support.real,
+            X @ beta + rng.standard_t(4, (10_000, 200)),
+        ),
+    }
+    for name, (loglik, support, Y) in cases.items():
+        model = fj.Model(loglik, support)
+        bare = jax.jit(jax.vmap(lambda y, model=model: fj.fit(model, beta, y, X)))
+        calls = {
+            "ours": partial(fj.calibrate, model, beta, X, key=key, draws=10_000, progress=False),
+            "bare": partial(bare, jax.device_put(1.0 * Y)),
+        }
+        interleaved(calls, 1)
+        ours, theirs = interleaved(calls, 5, pause).values()
+        row(name, ms(ours), ms(theirs), f"{ours / theirs:.2f}")
+
+
+def run(only, pause):
+    for part in distances, calibration:
+        if only in part.__name__:
+            part(pause)

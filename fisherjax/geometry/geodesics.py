@@ -1,0 +1,198 @@
+"""Shortest paths: the polynomial curve of least energy, of a degree that grows as needed."""
+
+from functools import cache
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from fisherjax.arrays import PyTree
+from fisherjax.engine.expansion import Expansion
+from fisherjax.engine.passes import Flags
+from fisherjax.errors import FitError, ParameterError
+from fisherjax.geometry.metric import Field, metric, two_points
+from fisherjax.geometry.volumes import log_volume, tolerance
+from fisherjax.inference.newton import newton, unevaluated
+from fisherjax.inference.step import Box
+from fisherjax.inference.stopping import Effort, Status
+from fisherjax.matrix.inverse import diagonal
+from fisherjax.models.model import ModelLike
+
+
+def distance(model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, **options: Any) -> float:
+    """The Fisher–Rao distance: the length of the `geodesic`, in standard errors.
+
+    The other arguments are those of `fj.expected`.
+    """
+    first, last, layout = two_points(a, b)
+    g = metric(model, layout, x, options)
+    if len(first) == 1 and first != last:  # there is one path, which may end on an edge
+        return float(
+            np.exp(
+                log_volume(g, np.minimum(first, last), np.maximum(first, last), tolerance(options))
+            )
+        )
+    return _shortest(g, first, last, 10 * tolerance(options)).energy ** 0.5
+
+
+def geodesic(
+    model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, *, points: int = 101, **options: Any
+) -> PyTree:
+    """The shortest path from `a` to `b`, with a leading axis of `points` at even steps.
+
+    It is the one that is reached by shortening the straight line, which must lie in the model's
+    domain. Where there are several geodesics, it need not be the shortest of all.
+    """
+    if not isinstance(points, Integral) or int(points) < 2:
+        raise ParameterError(f"points must be a whole number of 2 or more, but got {points!r}.")
+    first, last, layout = two_points(a, b)
+    path = _shortest(metric(model, layout, x, options), first, last, tolerance(options) ** 1.4)
+    thetas = path.at(np.linspace(0, 1, points))[0]
+    thetas[[0, -1]] = first, last
+    return layout.unravel(thetas)
+
+
+class _Path(NamedTuple):
+    """In a chart in which a parameter that spans decades is about its logarithm."""
+
+    ends: np.ndarray  # (2, p), in the chart
+    unit: np.ndarray  # theta = unit sinh u, or u where this is 0
+    bends: np.ndarray  # (degree - 1, p)
+    energy: float = np.inf
+
+    def chart(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and the velocities."""
+        (start, end), (shapes, slopes) = self.ends, _basis(t, len(self.bends))
+        return start + t[:, None] * (
+            end - start
+        ) + shapes @ self.bends, end - start + slopes @ self.bends
+
+    def from_chart(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """theta, and its first two derivatives."""
+        curved = self.unit > 0
+        theta = np.where(curved, self.unit * np.sinh(u * curved), u)
+        return theta, np.where(curved, self.unit * np.cosh(u * curved), 1), theta * curved
+
+    def at(self, t: np.ndarray) -> tuple[np.ndarray, ...]:
+        return self.from_chart(self.chart(t)[0])
+
+
+@cache
+def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = legendre.leggauss(count)
+    return (nodes + 1) / 2, weights / 2
+
+
+def _basis(t: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Curves that vanish at both ends, and their slopes, which are Legendre's polynomials."""
+    P, k = legendre.legvander(2 * t - 1, count + 1), np.arange(1, count + 1)
+    return (P[:, 2:] - P[:, :-2]) / (4 * k + 2), P[:, 1:-1]
+
+
+def _shortest(g: Field, a: np.ndarray, b: np.ndarray, tolerance: float) -> _Path:
+    if not np.isfinite([a, b]).all():
+        raise ParameterError("The ends of a path must be finite.")
+    least, most = np.sort(abs(np.array([a, b])), axis=0)
+    unit = np.where((a * b > 0) & (most > 3 * least), least / 2, 0)
+    ends = np.where(unit > 0, np.arcsinh([a, b] / np.where(unit > 0, unit, 1)), [a, b])
+    path, energy = _Path(ends, unit, np.zeros((0, len(a)))), _Energy(g)
+    with np.errstate(all="ignore"):
+        for nodes in 16, 32, 64, 128, 256:
+            before, path = path.energy, _shortened(energy, path, nodes, tolerance)
+            if abs(before - path.energy) <= tolerance * path.energy:
+                return path
+    raise FitError(
+        "The path between these points did not settle. It may run into an edge of the parameters' "
+        "domain, or a point where the information is singular or infinite. Choose closer points, "
+        "or parameters without bounds, such as logarithms."
+    )
+
+
+def _shortened(energy: "_Energy", path: _Path, nodes: int, tolerance: float) -> _Path:
+    bends = np.pad(path.bends, ((0, nodes // 2 - len(path.bends)), (0, 0)))
+    start = energy(path._replace(bends=bends), nodes)
+    if start.flags.failed and not len(path.bends):
+        thetas = path.at(_rule(nodes)[0])[0]
+        bad = np.isfinite(energy.g(thetas)).all(axis=(1, 2)).argmin()
+        energy.g.refuse(thetas[bad], "On the line between the points")
+    if start.value == 0 or start.flags.failed:
+        return path._replace(energy=0.0 if start.value == 0 else np.inf)
+
+    def expand(flat: Any) -> Expansion:
+        moved = path._replace(bends=flat.reshape(bends.shape))
+        return start if (moved.bends == bends).all() else energy(moved, nodes)
+
+    free, size = np.full(bends.size, np.inf), np.asarray(start.value)
+    effort = Effort(100, np.asarray(1.0), size, np.asarray(tolerance), tolerance**1.5 * size)
+    found = newton(expand, bends.ravel(), Box(-free, free), effort)
+    reached = float(found.at.value) if found.status == Status.CONVERGED else np.inf
+    return path._replace(bends=found.theta.reshape(bends.shape), energy=reached)
+
+
+class _Energy:
+    """∫ vᵀ G v dt, with its derivatives in a path's `bends`.
+
+    The second derivatives of G only speed the search, so they are differences, kept while G stays.
+    """
+
+    def __init__(self, g: Field) -> None:
+        self.g = g
+        self._kept: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+
+    def __call__(self, path: _Path, nodes: int) -> Expansion:
+        t, w = _rule(nodes)
+        (u, v), (shapes, slopes) = path.chart(t), _basis(t, len(path.bends))
+        G, dG = self._metric(path, u)
+        if not np.isfinite(dG).all() or not np.isfinite(G).all():
+            return unevaluated(path.bends.ravel()).at._replace(flags=Flags(failed=np.True_))
+        Gv, dGv = np.einsum("qij,qj->qi", G, v), np.einsum("qijk,qj->qik", dG, v)
+        value = w @ (Gv * v).sum(axis=1)
+        gradient = 2 * (w * slopes.T) @ Gv + (w * shapes.T) @ np.einsum("qik,qi->qk", dGv, v)
+
+        def block(left: np.ndarray, middle: np.ndarray, right: np.ndarray) -> np.ndarray:
+            pairs = (w[:, None] * left)[:, :, None] * right[:, None]
+            return (
+                np.tensordot(pairs, middle, (0, 0)).transpose(0, 2, 1, 3).reshape(gradient.size, -1)
+            )
+
+        bending = np.einsum("qijkl,qi,qj->qkl", self._second(path, t, u, G, dG), v, v)
+        half = (
+            block(slopes, G, slopes)
+            + 2 * block(slopes, dGv, shapes)
+            + block(shapes, bending / 2, shapes)
+        )
+        return Expansion(value, gradient.ravel(), half + half.T, value, np.zeros(()), Flags())
+
+    def _metric(self, path: _Path, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        theta, first, second = path.from_chart(u)
+        F, dF = self.g.with_slopes(theta)
+        G, rates = (
+            F * first[:, :, None] * first[:, None],
+            (second / first)[:, :, None] * np.eye(u.shape[1]),
+        )
+        dG = dF * first[:, :, None, None] * first[:, None, :, None] * first[:, None, None]
+        return G, dG + G[..., None] * (rates[:, :, None] + rates[:, None])
+
+    def _second(self, path: _Path, t: np.ndarray, u: np.ndarray, G: Any, dG: Any) -> np.ndarray:
+        sizes, p = np.sqrt(np.abs(diagonal(G))) + 1e-150, u.shape[1]
+        if self._kept:
+            old_sizes, kept = (_resampled(self._kept[0], each, t) for each in self._kept[1:])
+            if abs(np.log(sizes / old_sizes)).max() < 0.1:
+                return kept
+        rates = abs(dG / (sizes[:, :, None] * sizes[:, None])[..., None]).max(axis=(1, 2))
+        steps = 1e-5 / np.maximum(
+            rates, sizes / np.sqrt((sizes**2 * np.ptp(u, axis=0) ** 2).sum(1, keepdims=True))
+        )
+        moved = self._metric(path, (u[:, None] + steps[..., None] * np.eye(p)).reshape(-1, p))[1]
+        second = (
+            np.moveaxis(moved.reshape(len(t), p, p, p, p) - dG[:, None], 1, -1)
+            / steps[:, None, None, None]
+        )
+        self._kept = t, sizes, np.where(np.isfinite(second), second, 0)
+        return self._kept[2]
+
+
+def _resampled(old: np.ndarray, values: np.ndarray, new: np.ndarray) -> np.ndarray:
+    shares = np.array([np.interp(new, old, unit) for unit in np.eye(len(old))])
+    return np.tensordot(shares, values, (0, 0))

@@ -1,0 +1,107 @@
+"""The expected information as a function of the parameters, compiled for many points."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.engine.jaxprs import factoring_cost
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.program import total_size
+from fisherjax.engine.trace import trace
+from fisherjax.errors import FisherError, ModelError, ParameterError, listing
+from fisherjax.information.expected import expected
+from fisherjax.models.model import ModelLike, as_model
+from fisherjax.parameters import Layout, Subset, ravel
+from fisherjax.precision import working_dtype
+
+_BLOCK = 16  # points in one call
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A function of theta. At a point where it would be refused, it is NaN."""
+
+    direct: Callable[[Any], Any]
+    traced: Likelihood
+    consts: list[Any]
+    layout: Layout | Subset
+
+    def __call__(self, thetas: np.ndarray) -> np.ndarray:
+        return self._map(thetas, slopes=False)[0]
+
+    def with_slopes(self, thetas: np.ndarray) -> list[np.ndarray]:
+        """The derivatives have the parameter on their last axis."""
+        return self._map(thetas, slopes=True)
+
+    def _map(self, thetas: np.ndarray, slopes: bool) -> list[np.ndarray]:
+        n = len(thetas)
+        size = _BLOCK if n < 20_000 else 1024
+        blocks = np.resize(thetas, (-(-n // size), size, thetas.shape[1]))
+        found = [_evaluate(self.traced, slopes, block, self.consts) for block in blocks]
+        return [np.concatenate(parts)[:n] for parts in zip(*found, strict=True)]
+
+    def refuse(self, theta: np.ndarray, context: str) -> NoReturn:
+        """Raise what a direct call raises at this point."""
+        point = listing(
+            [f"{name} = {v:.6g}" for name, v in zip(self.layout.names, theta, strict=True)], 12
+        )
+        try:
+            self.direct(theta)
+        except FisherError as error:
+            raise type(error)(f"{context}, at {point}: {error}", error.rows) from error
+        raise ModelError(f"{context}, at {point}: the result or its derivative is not finite.")
+
+
+def field(fn: Callable[[Any], Any], layout: Layout | Subset, owners: Sequence[Any]) -> Field:
+    theta = jax.ShapeDtypeStruct((len(layout.names),), working_dtype(None))
+    traced, consts = trace(fn, theta, [], 0, owners, repairs=False)
+    if is_traced((consts, jax.device_put(0))):
+        raise _outside()
+    return Field(fn, traced, jax.device_put(consts), layout)
+
+
+def metric(model: ModelLike, layout: Layout, x: PyTree, options: dict[str, Any]) -> Field:
+    def matrix(theta: Any) -> jax.Array:
+        return expected(model, layout.unravel(theta), x, **options).matrix
+
+    return field(matrix, layout, as_model(model).sources)
+
+
+def two_points(a: PyTree, b: PyTree, traced: bool = False) -> tuple[Any, Any, Layout]:
+    """As vectors. Only with `traced` may they be."""
+    (first, layout), (second, other) = (ravel(v, working_dtype(None)) for v in (a, b))
+    if not traced and is_traced((first, second)):
+        raise _outside()
+    if layout.names != other.names:
+        raise ParameterError(
+            f"One point has the parameters {listing(layout.names)}, and the other "
+            f"{listing(other.names)}. Give both the shape of params."
+        )
+    if not is_traced((first, second)) and np.isnan([first, second]).any():
+        raise ParameterError("A value of the parameters is NaN. Pass numbers.")
+    return first, second, layout
+
+
+def _outside() -> ParameterError:
+    return ParameterError("This refines its result in Python. Call it outside jit, vmap and grad.")
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _evaluate(traced: Likelihood, slopes: bool, thetas: jax.Array, consts: list[Any]) -> Any:
+    def value(theta: jax.Array) -> list[jax.Array]:
+        return traced.program(theta, *consts)
+
+    def both(theta: jax.Array) -> list[jax.Array]:
+        return list(jax.jacfwd(lambda t: (value(t)[0],) * 2, has_aux=True)(theta))[::-1]
+
+    # Points run together only if each is small, and has no matrices to factor: see `lapack`.
+    alone = total_size(traced.consts) > 4096 or any(
+        factoring_cost(op.eqn) for op in traced.program.ops
+    )
+    f = both if slopes else value
+    return jax.lax.map(f, thetas) if alone else jax.vmap(f)(thetas)

@@ -1,0 +1,43 @@
+"""The sum of any function over the rows, by the same fold and with the same checks on the data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.data import valid_weights
+from fisherjax.engine.job import Chunk
+from fisherjax.engine.passes import Arguments, Pass, counted
+from fisherjax.information.problem import Given
+from fisherjax.information.refusals import not_finite
+
+
+def row_sum(fn: Callable[..., Any], given: Given, owners: Sequence[Any]) -> jax.Array:
+    """Σ w fn(params, *x). A direct call refuses a NaN."""
+    problem = given.trace(lambda params, _, *x: fn(params, *x), owners)
+    total = problem.fold(_Sum(problem.likelihood, 1, is_traced(given.weights)), problem.arguments())
+    if not is_traced(total) and np.isnan(total):
+        raise not_finite(problem, 1, np.zeros(problem.theta.size, bool))
+    return total
+
+
+@dataclass(frozen=True)
+class _Sum(Pass):
+    traced_weights: bool
+
+    def start(self, arguments: Arguments) -> PyTree:
+        return jnp.zeros((), self.dtype)
+
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
+        (theta, consts, _), (data, weights) = (
+            arguments,
+            counted(self, arguments, chunk, self.traced_weights),
+        )
+        run = self.likelihood.reversible(self.likelihood.program)
+        values = jax.vmap(lambda row: run(theta, *row, *consts)[0], axis_size=len(weights))(data)
+        values = jnp.where((weights == 0) & jnp.isinf(values), 0, values)
+        return state + nan_unless(valid_weights(weights).all(), weights @ values)

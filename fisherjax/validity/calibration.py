@@ -1,0 +1,221 @@
+"""How an estimator really behaves, by simulation, against what the Fisher matrix promises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.batching import batch
+from fisherjax.errors import (
+    DataError,
+    FitError,
+    ModelError,
+    ParameterError,
+    RegularityError,
+    listing,
+)
+from fisherjax.inference.estimates import quantile
+from fisherjax.inference.fit import fit
+from fisherjax.inference.result import Fit
+from fisherjax.information.expectation.integrand import bind_support
+from fisherjax.information.expectation.job import body_problem
+from fisherjax.information.expectation.simulation import split_key
+from fisherjax.information.expected import expected
+from fisherjax.information.problem import Given, gather
+from fisherjax.matrix.table import table
+from fisherjax.models.calling import attempt
+from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.parameters import ravel
+from fisherjax.precision import widened
+from fisherjax.validity.inversion import tabulated
+
+
+class Figures(NamedTuple):
+    bias: Any
+    stderr: Any
+    coverage: Any
+    efficiency: Any
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Calibration:
+    """What `fj.calibrate` found, over the draws that gave an estimate. Figures are like `params`.
+
+    Attributes:
+        bias: The mean estimate, less the truth.
+        stderr: The standard deviation of the estimates.
+        coverage: The share of Wald intervals that hold the truth. They use a fit's own errors, and
+            for a plain estimator the `bound`. An estimate on a bound has none, and so misses.
+        efficiency: `bound` over `stderr`, squared. A biased estimator may pass 1.
+        mc_error: The Monte Carlo standard errors of those four, under the same names.
+        bound: The Cramér–Rao bound on the standard error. NaN if the model is not regular.
+        failed: How many draws gave no estimate.
+        estimates: Each draw's, on a leading axis, with NaN for those.
+    """
+
+    bias: PyTree
+    stderr: PyTree
+    coverage: PyTree
+    efficiency: PyTree
+    mc_error: Figures
+    bound: PyTree
+    failed: int
+    estimates: PyTree
+    _report: str = field(default="")
+
+    def __repr__(self) -> str:
+        return self._report
+
+
+def calibrate(
+    model: ModelLike,
+    params: PyTree,
+    x: PyTree = None,
+    *,
+    key: jax.Array,
+    draws: int = 1000,
+    estimator: Callable[..., Any] | None = None,
+    n: int | None = None,
+    level: float = 0.95,
+    progress: bool | None = None,
+) -> Calibration:
+    """Simulate data sets at `params`, estimate from each, and compare with the Cramér–Rao bound.
+
+    Args:
+        model: An `fj.gaussian`, or a model with a sampler, or with a support, which is inverted.
+        params: The truth.
+        x: The covariates or the design.
+        key: A JAX random key.
+        draws: How many data sets.
+        estimator: A JAX function `estimator(y, x)`, or `estimator(y)` without `x`, that returns a
+            pytree like `params` or a result of `fj.fit`. By default it is the fit from the truth.
+        n: Without `x`, the rows in a data set.
+        level: Of the intervals.
+        progress: Whether to show a progress bar. By default it appears after 3 seconds.
+    """
+    model, z = as_model(model), quantile(level)
+    given = gather(model, params, None, x, None, None)
+    rows = _count_rows(given, x, n, draws)
+    simulate, arguments = (
+        _simulator(model, given, rows),
+        given.data.arguments([given.data.leaves[i] for i in given.data.numeric])[1:],
+    )
+    bound, irregular = np.full(len(given.theta), np.nan), ""
+    try:
+        F = expected(model, params, x, key=jax.random.fold_in(key, 1)) * (rows / given.n)
+        bound = np.asarray(F._inverse().stderr())
+    except RegularityError as error:
+        irregular = f"There is no Cramér–Rao bound. {error}"
+
+    def one(key: jax.Array) -> tuple[Any, Any]:
+        y, truth = simulate(key), given.layout.unravel(jnp.asarray(given.theta))
+        if estimator is None:
+            found = fit(model, truth, y, x)
+        else:
+            own = jax.tree.map(
+                lambda v: jnp.asarray(v) if isinstance(v, np.ndarray) else v, arguments
+            )
+            found = attempt(
+                "estimator", "estimator(y, x)" if own else "estimator(y)", estimator, y, *own
+            )
+        estimate, layout = ravel(found.params if isinstance(found, Fit) else found, bound.dtype)
+        if layout.names != given.layout.names and not len(estimate) == len(bound) == 1:
+            raise ModelError(
+                f"The estimator returned {listing(layout.names)}, but params holds "
+                f"{listing(given.layout.names)}. Return a pytree like params."
+            )
+        return estimate, ravel(found.stderr(), bound.dtype)[0] if isinstance(found, Fit) else bound
+
+    keys = split_key(key, draws)
+    estimates, errors = map(np.asarray, batch(one, keys, progress=progress))
+    kept = np.isfinite(estimates).all(axis=1)
+    if kept.sum() < 2:
+        raise FitError(
+            f"Only {kept.sum()} of the {draws:,} draws gave an estimate. Use more rows, or an "
+            "estimator with bounds or a prior. Without x, pass n."
+        )
+    with np.errstate(all="ignore"):
+        values, noise = _figures(estimates[kept] - given.theta, z * errors[kept], bound)
+    columns: dict[str, Any] = {}
+    for name, value, own in zip(Figures._fields, values, noise, strict=True):
+        columns |= {name: _rounded(value, own), "±" + " " * len(columns): _rounded(own, own)}
+    failed = int((~kept).sum())
+    lines = [
+        f"{draws:,} data sets, of which {failed:,} gave no estimate. Intervals are at "
+        f"{100 * level:g}%."
+    ]
+    report = "\n".join(
+        [*lines, table(given.layout.names, columns | {"bound": bound}), irregular]
+    ).rstrip()
+    shaped = given.layout.unravel
+    return Calibration(
+        *map(shaped, values),
+        Figures(*map(shaped, noise)),
+        shaped(bound),
+        failed,
+        shaped(estimates),
+        report,
+    )  # type: ignore[call-arg]
+
+
+def _count_rows(given: Given, x: PyTree, n: int | None, draws: int) -> int:
+    if given.feed or is_traced((given.theta, given.data.leaves, jax.device_put(0))):
+        raise DataError("calibrate takes no stream, and runs outside jit, vmap and grad.")
+    if n is not None and (x is not None or given.joint):
+        raise ParameterError("n is for a model without x, and not a joint one. Leave it out.")
+    for name, value, least in ("draws", draws, 2), ("n", 1 if n is None else n, 1):
+        if not isinstance(value, Integral) or int(value) < least:
+            raise ParameterError(
+                f"{name} must be a whole number of {least} or more, not {value!r}."
+            )
+    return n or given.n
+
+
+def _simulator(model: Model, given: Given, rows: int) -> Callable[[jax.Array], PyTree]:
+    """From a key to the responses of one data set."""
+    data, working = given.data, given.theta.dtype
+    if model.sample is None and (bound := bind_support(model, given)):
+        whole, integrand = bound
+        cells = tabulated(body_problem(whole, integrand.seam), integrand)
+        cells = cells._replace(origin=np.broadcast_to(cells.origin, (rows, *integrand.entries)))
+        kind = next((var.dtype for var in whole.likelihood.responses), working)
+        return lambda key: cells.draw(key).astype(kind)
+
+    def one(key: jax.Array, row: list[Any]) -> PyTree:
+        return model.draw(
+            key, given.layout.unravel(jnp.asarray(given.theta)), *data.arguments(row)[1:]
+        )
+
+    def simulate(key: jax.Array) -> PyTree:
+        leaves = [jnp.asarray(v := data.leaves[i], widened(v.dtype, working)) for i in data.numeric]
+        return (
+            one(key, leaves) if given.joint else jax.vmap(one)(jax.random.split(key, rows), leaves)
+        )
+
+    return simulate
+
+
+def _figures(errors: np.ndarray, reach: np.ndarray, bound: np.ndarray) -> tuple[Figures, Figures]:
+    """And their Monte Carlo errors, which for the spread allow for its tails."""
+    count, variance = len(errors), errors.var(axis=0, ddof=1)
+    share = ((errors - errors.mean(axis=0)) ** 2).std(axis=0) / variance / count**0.5
+    covered = np.where(np.isnan(reach).all(axis=0), np.nan, (abs(errors) <= reach).mean(axis=0))
+    shrunk = (covered * count + 1) / (count + 2)  # so that no misses do not mean no error
+    efficiency, stderr = bound**2 / variance, variance**0.5
+    return Figures(errors.mean(axis=0), stderr, covered, efficiency), Figures(
+        stderr / count**0.5,
+        stderr * share / 2,
+        np.sqrt(shrunk * (1 - shrunk) / count),
+        efficiency * share,
+    )
+
+
+def _rounded(values: np.ndarray, errors: np.ndarray) -> list[float]:
+    """To the second digit of their errors."""
+    pairs = zip(values.tolist(), errors.tolist(), strict=True)
+    return [round(v, 1 - int(np.floor(np.log10(e)))) if 0 < e < np.inf else v for v, e in pairs]
