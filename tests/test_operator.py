@@ -107,6 +107,19 @@ def test_other_responses(model):
     close(ravel_pytree(op.diagonal())[0], F.diagonal())
 
 
+def test_a_thousand_classes():
+    def over(support):
+        model = fj.Model(lambda W, y, x: jax.nn.log_softmax(x @ W)[y], support)
+        return fj.operator(model, weights, X)
+
+    weights, v = RNG.normal(size=(2, 6, 1000))
+    p, change, op = jax.nn.softmax(X @ weights), X @ v, over(fj.support.integers(0, 999))
+    close(op @ v, X.T @ (p * (change - (p * change).sum(axis=1, keepdims=True))))
+    close(op.diagonal(), (X**2).T @ (p * (1 - p)))
+    with pytest.raises(fj.RegularityError, match="every class"):
+        over(fj.support.integers(0, 900))
+
+
 def test_repeated_and_zero_eigenvalues_and_any_units():
     sizes = np.r_[[3.0] * 4, 2, 1, np.zeros(94)]
     close(fj.operator(LINEAR, np.ones(100), np.diag(sizes)).eigh(8)[0], sizes[:8] ** 2)

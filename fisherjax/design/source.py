@@ -9,9 +9,9 @@ import numpy as np
 from fisherjax.design.draws import Draws
 from fisherjax.design.spaces import Box, Space
 from fisherjax.engine.sizes import require_room
-from fisherjax.errors import DesignError, FisherError, ModelError, ParameterError, listing
+from fisherjax.errors import DesignError, FisherError, ModelError
 from fisherjax.information.expected import expected
-from fisherjax.information.problem import Given
+from fisherjax.information.problem import gather
 from fisherjax.information.rowwise import Rowwise
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import Joint, Model
@@ -123,15 +123,11 @@ class Source:
 
 
 def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int | None) -> Source:
-    theta, data, joint = draws.thetas[0], space.data, isinstance(model, Joint)
-    if not np.isfinite(theta).all():
-        names = [draws.layout.names[i] for i in np.flatnonzero(~np.isfinite(theta))]
-        raise ParameterError(f"The value of {listing(names)} is not finite. Pass finite values.")
-    if joint:
+    given, data = gather(model, draws.params(0), None, None, None, None), space.data
+    if given.joint:
         data = data.holding([data.leaves[i][0] for i in data.numeric])
     simulation = {"key": key, "draws": 10_000 if samples is None else samples}
-    given = Given(theta, draws.layout, data, 1, None, joint)
-    rowwise = Rowwise(model, given, len(draws.thetas) > 1, **simulation)
+    rowwise = Rowwise(model, replace(given, data=data), len(draws.thetas) > 1, **simulation)
     if rowwise.is_traced:
         raise DesignError("The search for a design runs outside jit, vmap and grad.")
-    return Source(model, draws, space, rowwise, simulation, np.zeros(len(theta), bool))
+    return Source(model, draws, space, rowwise, simulation, np.zeros(len(given.theta), bool))

@@ -98,9 +98,9 @@ def _shortest(g: Field, a: np.ndarray, b: np.ndarray, tolerance: float) -> _Path
     ends = np.where(unit > 0, np.arcsinh([a, b] / np.where(unit > 0, unit, 1)), [a, b])
     path, energy = _Path(ends, unit, np.zeros((0, len(a)))), _Energy(g)
     with np.errstate(all="ignore"):
-        for nodes in 16, 32, 64, 128, 256:
+        for nodes in 16, 32, 64, 128, 256, 512:
             before, path = path.energy, _shortened(energy, path, nodes, tolerance)
-            if abs(before - path.energy) <= tolerance * path.energy:
+            if abs(before - path.energy) <= tolerance * path.energy < np.inf:
                 return path
     raise FitError(
         "The path between these points did not settle. It may run into an edge of the parameters' "
@@ -124,7 +124,13 @@ def _shortened(energy: "_Energy", path: _Path, nodes: int, tolerance: float) -> 
         return start if (moved.bends == bends).all() else energy(moved, nodes)
 
     free, size = np.full(bends.size, np.inf), np.asarray(start.value)
-    effort = Effort(100, np.asarray(1.0), size, np.asarray(tolerance), tolerance**1.5 * size)
+    effort = Effort(
+        300 if nodes < 100 else 30,
+        np.asarray(1.0),
+        size,
+        np.asarray(tolerance),
+        tolerance**1.5 * size,
+    )
     found = newton(expand, bends.ravel(), Box(-free, free), effort)
     reached = float(found.at.value) if found.status == Status.CONVERGED else np.inf
     return path._replace(bends=found.theta.reshape(bends.shape), energy=reached)
@@ -175,21 +181,22 @@ class _Energy:
         return G, dG + G[..., None] * (rates[:, :, None] + rates[:, None])
 
     def _second(self, path: _Path, t: np.ndarray, u: np.ndarray, G: Any, dG: Any) -> np.ndarray:
-        sizes, p = np.sqrt(np.abs(diagonal(G))) + 1e-150, u.shape[1]
+        p = u.shape[1]
+        W = np.linalg.inv(np.linalg.cholesky(G + np.eye(p) * (1e-9 * abs(G) + 1e-150)))
         if self._kept:
-            old_sizes, kept = (_resampled(self._kept[0], each, t) for each in self._kept[1:])
-            if abs(np.log(sizes / old_sizes)).max() < 0.1:
+            old, kept = (_resampled(self._kept[0], each, t) for each in self._kept[1:])
+            if abs(W @ (old - G) @ W.mT).max() < 0.2:
                 return kept
-        rates = abs(dG / (sizes[:, :, None] * sizes[:, None])[..., None]).max(axis=(1, 2))
-        steps = 1e-5 / np.maximum(
-            rates, sizes / np.sqrt((sizes**2 * np.ptp(u, axis=0) ** 2).sum(1, keepdims=True))
-        )
+        rates = abs(W[:, None] @ np.moveaxis(dG, -1, 1) @ W[:, None].mT).max(axis=(2, 3))
+        sizes = np.sqrt(np.abs(diagonal(G))) + 1e-150
+        length = np.linalg.norm(sizes * np.ptp(u, axis=0), axis=1, keepdims=True)
+        steps = 1e-6 / np.maximum(rates, sizes / length)
         moved = self._metric(path, (u[:, None] + steps[..., None] * np.eye(p)).reshape(-1, p))[1]
         second = (
             np.moveaxis(moved.reshape(len(t), p, p, p, p) - dG[:, None], 1, -1)
             / steps[:, None, None, None]
         )
-        self._kept = t, sizes, np.where(np.isfinite(second), second, 0)
+        self._kept = t, G, np.where(np.isfinite(second), second, 0)
         return self._kept[2]
 
 

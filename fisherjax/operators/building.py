@@ -10,7 +10,7 @@ import numpy as np
 from fisherjax.arrays import PyTree, is_traced, namespace
 from fisherjax.devices import shards_of
 from fisherjax.engine.program import total_size
-from fisherjax.errors import DataError, ModelError, ParameterError, SizeError
+from fisherjax.errors import DataError, ModelError, ParameterError, RegularityError
 from fisherjax.information.checks import constant, disagrees, find_kinks, sample
 from fisherjax.information.expectation.closed_form import bind_gaussian
 from fisherjax.information.expectation.diagnosis import not_regular
@@ -20,7 +20,7 @@ from fisherjax.information.problem import Problem, bind_given, gather
 from fisherjax.information.refusals import has_kinks, not_finite
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.operators.form import Form, form_of
+from fisherjax.operators.form import Form, form_of, has_many_classes
 from fisherjax.operators.operator import Operator
 from fisherjax.operators.product import Chunks, prepare
 from fisherjax.parameters import Layout, laid_out
@@ -69,6 +69,11 @@ def build(
         raise not_finite(problem, order, np.zeros(problem.theta.size, bool))
     if direct and flags.irregular:
         assert isinstance(form.job, Integral)
+        if has_many_classes(form.job.integrand):
+            raise RegularityError(
+                "The probabilities of the classes do not sum to 1. Use log_softmax, and a support "
+                "that runs over every class."
+            )
         raise not_regular(problem, form.job.integrand)
     ok, unknown = ~flags.refused, np.zeros(problem.theta.size, problem.theta.dtype)
     if confirm:
@@ -117,12 +122,6 @@ def _bind(
             "kind='empirical'."
         )
     problem, job = bind_integral(*bound)
-    if problem.n * (size := job.integrand.head.size) ** 3 > 3e10 and size > 100:
-        raise SizeError(
-            f"The expected information of {size:,} classes takes a {size:,} x {size:,} matrix for "
-            "each row, which is too slow for so many rows. Draw y from the model, and pass "
-            "kind='empirical': its mean is the same."
-        )
     return problem, form_of(problem.likelihood, replace(job, traced_weights=False))
 
 
@@ -134,7 +133,8 @@ def _chunks(problem: Problem, form: Form) -> Chunks:
     work = sum(
         op.work + total_size(op.outputs) for op in body.program.ops if op.outputs[0] in body.per_row
     )
-    work += form.job.integrand.numbers if isinstance(form.job, Integral) else 0
+    if isinstance(form.job, Integral) and not has_many_classes(form.job.integrand):
+        work += form.job.integrand.numbers
     count = -(-n // int(np.clip(_KEPT // max(work, 1), 1, n)))
     size, xp = -(-n // count), namespace(weights)
     shape, index = () if form.job else body.value.shape, np.arange(count * size)

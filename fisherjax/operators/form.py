@@ -15,7 +15,9 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Program, Var
 from fisherjax.information.expectation.closed_form import ClosedForm
 from fisherjax.information.expectation.integral import Integral
+from fisherjax.information.expectation.integrand import Integrand
 from fisherjax.information.expectation.job import Point
+from fisherjax.information.expectation.regularity import accepted_error
 
 
 class Head(NamedTuple):
@@ -78,6 +80,8 @@ class Form:
         job, n = self.job, point.n
         if job is None:
             return Head(lambda tangents: tangents[0].reshape(n, -1), None, jnp.zeros(n, bool))
+        if isinstance(job, Integral) and has_many_classes(job.integrand):
+            return _over_classes(job.integrand, values, probe)
         values = [
             v if var in self.body.per_row else v[:1]
             for var, v in zip(self.outputs, values, strict=True)
@@ -92,6 +96,40 @@ class Form:
 
         found = job.sandwich(linear(probe), point, 1)
         return Head(columns, found.F, found.refused)
+
+
+def has_many_classes(integrand: Integrand) -> bool:
+    """Whether y is an index into so many values that their F is too large to form."""
+    head, support = integrand.head, integrand.support
+    is_index = head.response_count == 1 and head.program.inputs[-1].dtype.kind == "i"
+    return (
+        is_index
+        and head.size > 64
+        and len(support.ranges) == 1
+        and not (support.atoms or support.entrywise)
+    )
+
+
+def _over_classes(integrand: Integrand, values: list[jax.Array], probe: list[jax.Array]) -> Head:
+    """The information is the sum over y of the squares of sqrt(p) times the score."""
+    ((lo, hi),) = integrand.densities(values)[1].ranges
+    y = lo + jnp.arange(integrand.head.size + 1)[:, None]
+
+    def logs(moving: list[jax.Array]) -> jax.Array:
+        return integrand.densities([*moving, *values[len(moving) :]])[0].log(jnp.minimum(y, hi)).T
+
+    log, scores = jax.linearize(logs, values[: len(probe)])
+    p = jnp.where((y <= hi).T, jnp.exp(log), 0)
+    mass = p.sum(axis=1, keepdims=True)
+    root = jnp.sqrt(p / mass)
+
+    def columns(tangents: list[jax.Array]) -> jax.Array:
+        return root * jnp.where(root > 0, scores(tangents), 0)
+
+    along, slack = columns(probe), 10 * accepted_error(log.dtype)
+    size = jnp.linalg.norm(along, axis=1) + jnp.finfo(log.dtype).eps ** 0.25
+    ok = (abs((root * along).sum(axis=1)) <= slack * size) & (mass[:, 0] > 0)
+    return Head(columns, None, ~(ok & ((abs(mass[:, 0] - 1) < slack) | (not integrand.normalized))))
 
 
 @lru_cache(maxsize=128)
