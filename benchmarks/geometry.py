@@ -26,9 +26,7 @@ def with_geomstats(name, tolerance):
 
     space = gamma.GammaDistributions() if name == "gamma" else beta.BetaDistributions()
     solver = ScipySolveBVP(tol=tolerance, max_nodes=100_000)
-    space.metric.log_solver = LogODESolver(
-        space, n_nodes=20, integrator=solver, use_jac=name == "beta"
-    )
+    space.metric.log_solver = LogODESolver(space, n_nodes=20, integrator=solver)
     return space.metric.dist
 
 

@@ -45,6 +45,9 @@ def test_volumes_with_singular_and_infinite_ends():
     close(geometry.volume(NORMAL, [0, 1], [2, INF]), 8**0.5, 1e-8)
     close(geometry.volume(SCALE, 1e-9, 1e9), 2**0.5 * np.log(1e18), 1e-8)
     close(geometry.volume(fj.gaussian(lambda t: (1 - t) ** 0.1, 1.0), 0, 1), 1, 1e-7)
+    steep = fj.gaussian(lambda t: t + jnp.tanh((t - 0.42) / 1e-3), 1.0)
+    close(geometry.volume(steep, 0, 1, key=jax.random.key(0)), 3, 1e-8)
+    close(geometry.volume(steep, 1e9, 1e9 + 1), 1, 1e-8)
     regression = fj.gaussian(lambda t, x: x @ t[:5], sigma=lambda t, x: t[5])
     close(geometry.volume(regression, [0] * 5 + [1], [1] * 5 + [2], np.eye(5)), 10**0.5 * 31 / 160)
 
@@ -60,6 +63,12 @@ def test_volumes_with_singular_and_infinite_ends():
         (COIN, 0, 1.5, "In the box, at theta = 1.0"),
         (fj.gaussian(jnp.prod, 1.0), [1, 1], [2, 2], "no volume"),
         (COIN, 1, 0, "below hi"),
+        (
+            fj.gaussian(lambda t: jnp.log(abs(t - 0.3)), 1.0),
+            0,
+            1,
+            r"settle near theta = 0\.(3|2999)",
+        ),
     ],
 )
 def test_a_volume_that_does_not_exist_is_refused(model, lo, hi, message):
@@ -130,8 +139,18 @@ def test_divergences_match_their_integrals():
     q = scipy.stats.norm(5, 1)  # as far as a shift of (3, 4)
     shifted = geometry.jensen_shannon(fj.gaussian(lambda mu: mu, 1.0), [0, 0], [3, 4])
     close(shifted, scipy.integrate.quad(shannon, -25, 25)[0], 1e-8)
+    with pytest.raises(fj.RegularityError, match="mass"):
+        geometry.kl(fj.Model(lambda p, y: jnp.log(p[y]), support.binary), [0.5, 0.5], [0.5, 0.7])
     assert geometry.kl(COIN, 0.5, 0.0) == INF
     close([geometry.kl(COIN, 0.0, 0.5), geometry.jensen_shannon(COIN, 0.0, 1.0)], [np.log(2)] * 2)
+
+
+def test_rows_have_their_own_draws_and_may_be_masked():
+    rows = fj.gaussian(lambda t, x: t[0], sigma=lambda t, x: t[1] * x)
+    drawn, key = fj.Model(rows.loglik, sample=rows.sample), jax.random.key(2)
+    close(geometry.kl(drawn, [0, 1], [0.05, 1], np.ones(400), key=key, draws=2000), 0.5, 0.15)
+    masked = geometry.jensen_shannon(rows, [0, 1], [1, 2], [1, INF])
+    close(masked, geometry.jensen_shannon(rows, [0, 1], [1, 2], [1.0, 1.0]) / 2)
 
 
 @pytest.mark.parametrize(

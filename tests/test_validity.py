@@ -74,6 +74,16 @@ def test_failed_fits_are_counted():
     within(found.failed, 2000 / 8, (2000 * 7 / 64) ** 0.5)
 
 
+def test_a_fit_that_holds_a_parameter_is_judged_by_its_own_bound():
+    def held(y, x):
+        return fj.fit(LINEAR, np.ones(2), y, x, fixed={"theta[1]": 1})
+
+    found = fj.calibrate(LINEAR, np.ones(2), np.vander(np.arange(10.0), 2), key=KEY, estimator=held)
+    close(found.bound[0], 285**-0.5)
+    within(found.efficiency[0], 1, found.mc_error.efficiency[0])
+    assert np.isnan([found.coverage[1], found.efficiency[1]]).all()
+
+
 def censored(rate, y, x):
     return jnp.where(y < x, jnp.log(rate), 0) - rate * y
 

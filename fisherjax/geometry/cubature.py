@@ -37,6 +37,8 @@ class Axis(NamedTuple):
             return theta, np.log(abs(theta - end))
         distance = (hi - lo) / (1 + np.exp(abs(u)))
         theta = np.where(u > 0, hi - distance, lo + distance)
+        if hi - lo < 1e-3 * max(abs(lo), abs(hi)):  # nodes round onto the ends of so narrow a box
+            return theta, np.log(distance / (1 + np.exp(-abs(u))))
         return theta, np.log((theta - lo) * (hi - theta) / (hi - lo))
 
     def longer(self, side: int) -> "Axis | None":
@@ -103,7 +105,7 @@ def settled(
     refuse: Callable[[np.ndarray], None],
 ) -> Grid:
     """A grid that integrates the first of `logs(thetas)`. `refuse` explains a NaN at a theta."""
-    axes = [axis._replace(step={1: 0.125, 2: 0.5}.get(len(axes), 1)) for axis in axes]
+    axes = [axis._replace(step={1: 1 / 64, 2: 0.5}.get(len(axes), 1)) for axis in axes]
     while True:
         nodes, jacobians = zip(*(axis.nodes() for axis in axes), strict=True)
         if np.prod([float(len(each)) for each in nodes]) > _NODES:
@@ -135,7 +137,17 @@ def _refined(grid: Grid, i: int, tolerance: float) -> Axis:
         half, quarter = (abs(grid.total(logs, i, every) - whole) for every in (2, 4))
         # Halving the step squares the error of a smooth function.
         if not (half < tolerance or (half**1.7 < tolerance and half < quarter**1.7)):
-            return axis._replace(step=axis.step / 2)
+            if axis.step > 2e-4 ** (1 / len(grid.axes)) * 1.5:
+                return axis._replace(step=axis.step / 2)
+            values = np.moveaxis(np.nan_to_num(np.exp(logs - whole)), i, 0)
+            roughest = (
+                abs(np.diff(values, 2, axis=0)).reshape(len(values) - 2, -1).sum(axis=1).argmax()
+            )
+            raise RegularityError(
+                f"The integral does not settle near {axis.name} = "
+                f"{axis.nodes()[0][roughest + 1]:.4g}. It may diverge there, or have a jump or a "
+                "narrow peak. Split the box at that value, or narrow it."
+            )
         unsettled = [
             not abs(grid.total(logs, i, short=side) - whole) < 10 * tolerance for side in (0, 1)
         ]

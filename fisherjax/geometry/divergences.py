@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax import support
-from fisherjax.arrays import PyTree
+from fisherjax.arrays import PyTree, frozen
 from fisherjax.errors import DataError, ModelError
 from fisherjax.geometry.metric import two_points
+from fisherjax.information.expectation.draws import as_key
 from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.means import Tilt, mean_scores
-from fisherjax.information.expectation.simulation import split_key
+from fisherjax.information.expectation.simulation import require_key, split_key
 from fisherjax.information.problem import Given, gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
@@ -49,14 +50,17 @@ def kl(
 
         return row_sum(one, given, model.sources)
     if not bind_support(model, given):
-        return _simulated(model, given, q, lambda r: _nothing(p, q, r) - r, key, draws)
+        return _simulated(model, a, q, lambda r: _nothing(p, q, r) - r, x, weights, key, draws)
 
     def parts(ratio: jax.Array) -> list[jax.Array]:
         never = ratio == -jnp.inf
         return [_nothing(p, q, ratio) - jnp.where(never, 0, ratio), 1.0 * never]
 
     finite, ruled_out = _integrated(model, layout, p, q, parts, x, weights)
-    return jnp.where(ruled_out > 0, jnp.inf, finite)
+    zero = frozen(
+        _integrated(model, layout, frozen(q), frozen(q), parts, x, weights)[1]
+    )  # b's mass
+    return jnp.where(ruled_out > 0, jnp.inf, finite) + zero
 
 
 def jensen_shannon(
@@ -102,10 +106,8 @@ def jensen_shannon(
             "The Jensen–Shannon divergence of a vector y has to be simulated. Pass "
             "key=jax.random.key(0), and give the model a sampler."
         )
-    other = _gather(model, b, x, weights)
-    return _simulated(model, given, q, half, key, draws) + _simulated(
-        model, other, p, half, key, draws
-    )
+    rest = half, x, weights, key, draws
+    return _simulated(model, a, q, *rest) + _simulated(model, b, p, *rest)
 
 
 def _nothing(p: Any, q: Any, ratio: jax.Array) -> jax.Array:
@@ -138,11 +140,17 @@ def _integrated(
         return support.real if isinstance(model, Gaussian) else model.support_at(at(p), *x)
 
     def tilted(moved: PyTree, y: jax.Array, *x: PyTree) -> jax.Array:
+        base = None
+        if isinstance(model, Gaussian):  # y is in standard deviations, which serves a masked row
+            (mean, noise), base = model.parts(at(p), *x), jax.scipy.stats.norm.logpdf(y)
+            y = mean + noise.colour(jnp.broadcast_to(y, mean.shape))
         log, other = model.terms(at(p), y, *x), model.terms(at(q), y, *x)
-        possible = log > -jnp.inf
+        possible, base = log > -jnp.inf, log if base is None else base
         values = f(jnp.where(possible, other - jnp.where(possible, log, 0), 0))
         return (
-            log + moved[0] + sum(step * value for step, value in zip(moved[1], values, strict=True))
+            base
+            + moved[0]
+            + sum(step * value for step, value in zip(moved[1], values, strict=True))
         )
 
     count = len(jax.eval_shape(f, 0.0))
@@ -150,13 +158,21 @@ def _integrated(
     return mean_scores(tilt, tuple(np.zeros(count)), x, weights)
 
 
-def _simulated(model: Model, given: Given, q: Any, f: OfRatio, key: Any, draws: int) -> jax.Array:
+def _simulated(
+    model: Model, params: PyTree, q: Any, f: OfRatio, x: PyTree, weights: Any, key: Any, draws: int
+) -> jax.Array:
     """Draws stay fixed, and carry the derivative of their distribution in a weight."""
     if model.sample is None:
         model.draw(key, None)  # which says what is missing
-    keys = split_key(key, draws)
+    # Rows that shared their draws would add up their errors.
+    keys = jax.random.key_data(split_key(require_key(key), _gather(model, params, x, weights).n))
+    given = _gather(model, params, {"keys": keys, "rows": () if x is None else (x,)}, weights)
 
-    def one(params: PyTree, *x: PyTree) -> jax.Array:
+    def one(params: PyTree, row: PyTree) -> jax.Array:
+        x, keys = (
+            row["rows"],
+            jax.random.split(as_key(row["keys"].reshape(2).astype(np.uint32)), draws),
+        )
         ys = jax.lax.stop_gradient(jax.vmap(lambda key: model.draw(key, params, *x))(keys))
         log, other = (
             jax.vmap(lambda y, at=at: model.terms(at, y, *x).sum())(ys)

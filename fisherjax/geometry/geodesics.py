@@ -12,7 +12,7 @@ from fisherjax.engine.expansion import Expansion
 from fisherjax.engine.passes import Flags
 from fisherjax.errors import FitError, ParameterError
 from fisherjax.geometry.metric import Field, metric, two_points
-from fisherjax.geometry.volumes import log_volume, tolerance
+from fisherjax.geometry.volumes import log_volume
 from fisherjax.inference.newton import newton, unevaluated
 from fisherjax.inference.step import Box
 from fisherjax.inference.stopping import Effort, Status
@@ -28,12 +28,8 @@ def distance(model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, **options
     first, last, layout = two_points(a, b)
     g = metric(model, layout, x, options)
     if len(first) == 1 and first != last:  # there is one path, which may end on an edge
-        return float(
-            np.exp(
-                log_volume(g, np.minimum(first, last), np.maximum(first, last), tolerance(options))
-            )
-        )
-    return _shortest(g, first, last, 10 * tolerance(options)).energy ** 0.5
+        return float(np.exp(log_volume(g, np.minimum(first, last), np.maximum(first, last))))
+    return _shortest(g, first, last, 10 * g.tolerance).energy ** 0.5
 
 
 def geodesic(
@@ -47,7 +43,8 @@ def geodesic(
     if not isinstance(points, Integral) or int(points) < 2:
         raise ParameterError(f"points must be a whole number of 2 or more, but got {points!r}.")
     first, last, layout = two_points(a, b)
-    path = _shortest(metric(model, layout, x, options), first, last, tolerance(options) ** 1.4)
+    g = metric(model, layout, x, options)
+    path = _shortest(g, first, last, g.tolerance**1.4)
     thetas = path.at(np.linspace(0, 1, points))[0]
     thetas[[0, -1]] = first, last
     return layout.unravel(thetas)

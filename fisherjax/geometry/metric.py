@@ -1,7 +1,7 @@
 """The expected information as a function of the parameters, compiled for many points."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -30,6 +30,7 @@ class Field:
     traced: Likelihood
     consts: list[Any]
     layout: Layout | Subset
+    tolerance: float = 1e-8  # to which its integrals can be taken
 
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
         return self._map(thetas, slopes=False)[0]
@@ -66,10 +67,15 @@ def field(fn: Callable[[Any], Any], layout: Layout | Subset, owners: Sequence[An
 
 
 def metric(model: ModelLike, layout: Layout, x: PyTree, options: dict[str, Any]) -> Field:
-    def matrix(theta: Any) -> jax.Array:
-        return expected(model, layout.unravel(theta), x, **options).matrix
+    simulated = []
 
-    return field(matrix, layout, as_model(model).sources)
+    def matrix(theta: Any) -> jax.Array:
+        F = expected(model, layout.unravel(theta), x, **options)
+        simulated.append(F.mc_error is not None)
+        return F.matrix
+
+    found = field(matrix, layout, as_model(model).sources)
+    return replace(found, tolerance=1e-3) if simulated[0] else found
 
 
 def two_points(a: PyTree, b: PyTree, traced: bool = False) -> tuple[Any, Any, Layout]:

@@ -44,7 +44,7 @@ def volume(model: ModelLike, lo: PyTree, hi: PyTree, x: PyTree = None, **options
         RegularityError: If the integral diverges.
     """
     low, high, layout = two_points(lo, hi)
-    return math.exp(log_volume(metric(model, layout, x, options), low, high, tolerance(options)))
+    return math.exp(log_volume(metric(model, layout, x, options), low, high))
 
 
 def description_length(result: Fit, lo: PyTree, hi: PyTree) -> float:
@@ -68,9 +68,7 @@ def description_length(result: Fit, lo: PyTree, hi: PyTree) -> float:
         )
     if not names:
         return -float(result.loglik)
-    size = log_volume(
-        field(partial(expected_at, task), task.subset, task.model.sources), low, high, 1e-8
-    )
+    size = log_volume(field(partial(expected_at, task), task.subset, task.model.sources), low, high)
     return size - float(result.loglik) - len(names) / 2 * math.log(2 * math.pi)
 
 
@@ -110,7 +108,7 @@ def mutual_information(
         (log_prior if np.isnan(log_prior(theta[None])) else g).refuse(theta, "In the box")
 
     with np.errstate(all="ignore"):
-        grid = settled(logs, _axes(g, low, high), tolerance(options) / 10, refuse)
+        grid = settled(logs, _axes(g, low, high), g.tolerance / 10, refuse)
         # The mean of the gain is the slope of its cumulant function, whose tails are still powers.
         mass, up, down = map(grid.total, grid.logs)
     if not np.isfinite(mass + up + down):
@@ -118,12 +116,7 @@ def mutual_information(
     return (up - down) / 2e-5 + mass - len(low) / 2 * math.log(2 * math.pi * math.e)
 
 
-def tolerance(options: Mapping[str, Any]) -> float:
-    """A simulated metric is too rough for more."""
-    return 1e-8 if options.get("key") is None else 1e-3
-
-
-def log_volume(g: Field, lo: np.ndarray, hi: np.ndarray, tolerance: float) -> float:
+def log_volume(g: Field, lo: np.ndarray, hi: np.ndarray) -> float:
     axes = _axes(g, lo, hi)
     with np.errstate(all="ignore"):
         base, flat = _invariances(g, axes)
@@ -140,7 +133,7 @@ def log_volume(g: Field, lo: np.ndarray, hi: np.ndarray, tolerance: float) -> fl
         grid = settled(
             lambda thetas: _log_root(g, whole(thetas)),
             [axis for axis, constant in zip(axes, flat, strict=True) if not constant],
-            tolerance,
+            g.tolerance,
             lambda theta: g.refuse(whole(theta), "In the box"),
         )
         return grid.total(grid.logs[0]) + float(np.log((hi - lo)[flat]).sum())
@@ -156,12 +149,9 @@ def _axes(g: Field, lo: np.ndarray, hi: np.ndarray) -> list[Axis]:
 
 def _invariances(g: Field, axes: list[Axis]) -> tuple[np.ndarray, np.ndarray]:
     """A point of the box, and along which axes F stays the same, as it does along a location."""
-    rng, nodes = (
-        np.random.default_rng(0),
-        [axis._replace(step=0.1, reach=(5, 5)).nodes()[0] for axis in axes],
-    )
-    base, other = np.stack([rng.choice(each, (2, 16)) for each in nodes], axis=-1)
-    own = g(base)
+    rng, nodes = np.random.default_rng(0), [axis._replace(step=0.5).nodes()[0] for axis in axes]
+    base = np.column_stack([rng.choice(each[22:-22], len(each)) for each in nodes])
+    own, other = g(base), np.column_stack(nodes)
     inverse = invert(own[np.isfinite(own).all(axis=(1, 2))])
     if len(inverse.finite) and inverse.undetermined.any(axis=1).all() and inverse.rank.max() > 0:
         raise MatrixError(

@@ -105,7 +105,8 @@ def calibrate(
         _simulator(model, given, rows),
         given.data.arguments([given.data.leaves[i] for i in given.data.numeric])[1:],
     )
-    bound, irregular = np.full(len(given.theta), np.nan), ""
+    keys, free = split_key(key, draws), list(given.layout.names)
+    F, bound, irregular = None, np.full(len(given.theta), np.nan), ""
     try:
         F = expected(model, params, x, key=jax.random.fold_in(key, 1)) * (rows / given.n)
         bound = np.asarray(F._inverse().stderr())
@@ -123,6 +124,7 @@ def calibrate(
             found = attempt(
                 "estimator", "estimator(y, x)" if own else "estimator(y)", estimator, y, *own
             )
+        free[:] = found.names if isinstance(found, Fit) else free
         estimate, layout = ravel(found.params if isinstance(found, Fit) else found, bound.dtype)
         if layout.names != given.layout.names and not len(estimate) == len(bound) == 1:
             raise ModelError(
@@ -131,7 +133,6 @@ def calibrate(
             )
         return estimate, ravel(found.stderr(), bound.dtype)[0] if isinstance(found, Fit) else bound
 
-    keys = split_key(key, draws)
     estimates, errors = map(np.asarray, batch(one, keys, progress=progress))
     kept = np.isfinite(estimates).all(axis=1)
     if kept.sum() < 2:
@@ -139,8 +140,16 @@ def calibrate(
             f"Only {kept.sum()} of the {draws:,} draws gave an estimate. Use more rows, or an "
             "estimator with bounds or a prior. Without x, pass n."
         )
+    is_free = np.isin(given.layout.names, free) | (len(bound) == 1)
+    if F is not None and not is_free.all():  # the fit knows the others, and so must its bound
+        known = F.fix([name for name in F.names if name not in free])
+        bound = np.full(len(bound), np.nan)
+        bound[is_free] = known._inverse().stderr()
     with np.errstate(all="ignore"):
-        values, noise = _figures(estimates[kept] - given.theta, z * errors[kept], bound)
+        misses, reach = (
+            np.where(is_free, v[kept], np.nan) for v in (estimates - given.theta, z * errors)
+        )
+        values, noise = _figures(misses, reach, bound)
     columns: dict[str, Any] = {}
     for name, value, own in zip(Figures._fields, values, noise, strict=True):
         columns |= {name: _rounded(value, own), "±" + " " * len(columns): _rounded(own, own)}

@@ -34,7 +34,7 @@ def bind_simulation(
     """The problems of the log-likelihood, its body and the sampler; the job; and the key's bits."""
     whole, sampler = _bind(model, given)
     both = replace(whole, labels=whole.labels + sampler.labels)  # a stream is counted first
-    key, draws = key_bits(key), _count_draws(draws, both.observations, given.joint)
+    key, draws = key_bits(require_key(key)), _count_draws(draws, both.observations, given.joint)
     seam, head = split_at_y(whole.likelihood, False, False)
     problem = body_problem(whole, seam)
     problem.require_room(copies=8)
@@ -108,12 +108,16 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
     return unstopped(traced(masks=True) if booleans & whole.likelihood.inverted else whole), sampler
 
 
-def key_bits(key: Any) -> jax.Array:
+def require_key(key: Any) -> Any:
     if key is None:
         raise ModelError(
             "This model has a sampler and no support, so its expected information is simulated. "
             "Pass key=jax.random.key(0). For an exact result with a scalar y, give it a support."
         )
+    return key
+
+
+def key_bits(key: Any) -> jax.Array:
     try:
         return jax.random.bits(key, (2,), np.uint32)
     except (TypeError, ValueError) as error:
