@@ -49,7 +49,7 @@ def with_cvxpy(X, name):
     w, M = cp.Variable(n, nonneg=True), cp.Variable((p, p), symmetric=True)
     loss = -cp.log_det(M) if name == "D" else cp.matrix_frac(np.eye(p), M)
     problem = cp.Problem(cp.Minimize(loss), [cp.sum(w) == 1, M[a, b] == (X[:, a] * X[:, b]).T @ w])
-    return problem.solve(cp.SCS)  # Clarabel is slower on A, and fails on D
+    return problem.solve(cp.SCS, eps=1e-6)  # Clarabel is slower on A, and fails on D
 
 
 def grid(pause):
@@ -62,7 +62,7 @@ def grid(pause):
             "ours": lambda criterion=criterion: certified(X, criterion),
             "cvxpy": lambda name=name: with_cvxpy(X, name),
         }
-        require_close(calls["ours"](), calls["cvxpy"](), 1e-4)
+        require_close(calls["ours"](), calls["cvxpy"](), 1e-5)
         ours, theirs = interleaved(calls, 5, pause).values()
         row(name, ms(ours), ms(theirs), f"{theirs / ours:.0f}x")
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.scipy import stats
 
 import fisherjax as fj
-from benchmarks.measure import interleaved, seconds
+from benchmarks.measure import interleaved
 from benchmarks.report import header, ms, row
 
 FAMILIES = {
@@ -18,44 +18,39 @@ FAMILIES = {
 }
 
 
-def with_geomstats(name, tolerance):
+def with_geomstats(name, tolerance=None):
     np.trapz = np.trapezoid  # which geomstats 2.8 imports, and NumPy has dropped
     from geomstats.information_geometry import beta, gamma
     from geomstats.numerics.bvp import ScipySolveBVP
     from geomstats.numerics.geodesic import LogODESolver
 
     space = gamma.GammaDistributions() if name == "gamma" else beta.BetaDistributions()
-    solver = ScipySolveBVP(tol=tolerance, max_nodes=100_000)
-    space.metric.log_solver = LogODESolver(space, n_nodes=20, integrator=solver)
+    if tolerance:
+        solver = ScipySolveBVP(tol=tolerance, max_nodes=100_000)
+        space.metric.log_solver = LogODESolver(space, n_nodes=20, integrator=solver)
     return space.metric.dist
 
 
 def distances(pause):
-    """geomstats gets the loosest tolerance at which it is right to 1e-7, as ours is."""
+    """geomstats as it comes, and with 20 nodes and the loosest tolerance for each accuracy."""
     header(
-        "Fisher–Rao distance", "family", "ours", "geomstats", "ratio", "our error", "our first call"
+        "Fisher–Rao distance", "family", "ours", "as it comes", "to 1e-7", "to 1e-11", "our error"
     )
     for name, model in FAMILIES.items():
         for a, b in np.array([[[1, 2], [4, 3]], [[0.7, 5], [12, 1]]], float):
-            first, exact = (
-                seconds(partial(fj.geometry.distance, model, a, b)),
-                with_geomstats(name, 1e-9)(a, b),
+            exact, options = (
+                with_geomstats(name, 1e-10)(a, b),
+                [with_geomstats(name, 10.0**-k) for k in range(2, 11)],
             )
-            options = (with_geomstats(name, 10.0**-k) for k in range(2, 10))
-            theirs = next(f for f in options if abs(f(a, b) / exact - 1) < 1e-7)
-            calls = {
-                "ours": partial(fj.geometry.distance, model, a, b),
-                "theirs": partial(theirs, a, b),
-            }
-            times = interleaved(calls, 9, pause)
-            ratio, error = times["theirs"] / times["ours"], abs(calls["ours"]() / exact - 1)
-            row(
-                f"{name}, {a} to {b}",
-                *map(ms, times.values()),
-                f"{ratio:.1f}x",
-                f"{error:.0e}",
-                ms(first),
-            )
+            errors = np.array([abs(f(a, b) / exact - 1) for f in options])
+            theirs = [
+                with_geomstats(name),
+                *(options[np.argmax(errors < goal)] for goal in (1e-7, 1e-11)),
+            ]
+            calls = [partial(f, a, b) for f in (partial(fj.geometry.distance, model), *theirs)]
+            error = abs(calls[0]() / exact - 1)
+            times = interleaved(dict(enumerate(calls)), 7, pause).values()
+            row(f"{name}, {a} to {b}", *map(ms, times), f"{error:.0e}")
 
 
 def calibration(pause):

@@ -44,16 +44,20 @@ def batch(
     n, types = len(items[0]), [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]
     closed, results = jax.make_jaxpr(lambda *item: fn(*rebuilt(item)), return_shape=True)(*types)
     (jaxpr, consts), (shapes, tree) = opened(closed), jax.tree.flatten(results)
-    safe = most_matrices(max(map(factoring_cost, jaxpr.eqns), default=0))
-    group = max(1, min(_CACHED * (1 if on_cpu() else 512) // largest_value(jaxpr), safe, n))
     if not (slot := _slot(structure(jaxpr))):
-        slot.append(_compile(jaxpr))
+        slot += (
+            _compile(jaxpr),
+            largest_value(jaxpr),
+            max(map(factoring_cost, jaxpr.eqns), default=0),
+        )
+    compiled, largest, factoring = slot
+    group = max(1, min(_CACHED * (1 if on_cpu() else 512) // largest, most_matrices(factoring), n))
     on_mesh = any(
         isinstance(v, jax.Array) and not jax.typeof(v).sharding.mesh.empty for v in consts
     )
     has_keys = not all(isinstance(shape.dtype, np.dtype) for shape in shapes)  # NumPy holds none
     if is_traced((items, consts, jax.device_put(0))) or on_mesh or has_keys or not n:
-        return jax.tree.unflatten(tree, slot[0](group, consts, items))
+        return jax.tree.unflatten(tree, compiled(group, consts, items))
 
     numbers = sum(shape.size for shape in shapes)
     require_room(n, numbers, np.dtype(float), 1, "Return less for each item, such as the errors.")
@@ -62,7 +66,7 @@ def batch(
     steps = int(np.clip(n // (group * 4 * len(devices)), 1, _STEPS))
     found = [aligned((n, *shape.shape), shape.dtype) for shape in shapes]
     with progress_line("batch", progress, n) as show:
-        _Run(slot[0], group, group * steps, items, found).on(devices, consts, show)
+        _Run(compiled, group, group * steps, items, found).on(devices, consts, show)
     return jax.tree.unflatten(tree, jax.device_put(found))
 
 
@@ -128,7 +132,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 @lru_cache(maxsize=32)
 def _slot(key: Any) -> list[Any]:
-    """A place for the compiled code of a function that has this structure."""
+    """A place for the compiled code and the sizes of a function that has this structure."""
     return []
 
 

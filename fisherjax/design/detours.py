@@ -28,7 +28,7 @@ def relaxed(search: Search, points: np.ndarray, pool: Pool) -> np.ndarray:
             )
             values, now = search.swaps(A, runs, pool.A[:, None])
             penalty = constraint.penalties(moved, runs, proposals, prices / stiffness, unit)
-            gains = values - now - stiffness / 2 * (penalty[:, 1:] - penalty[:, :1])
+            gains = values - now() - stiffness / 2 * (penalty[:, 1:] - penalty[:, :1])
             i, j = np.unravel_index(np.argmax(np.fmax(gains, -np.inf)), gains.shape)
             idle, search.work = idle + 1, search.work + 3e-4 + size * search.cost(pool)
             if gains[i, j] > 1e-4 / n:

@@ -69,7 +69,11 @@ def exact(
 
     # On a fine grid, designs that will polish to one optimum differ a little.
     alike = 1e-3 if isinstance(space, Box) and len(space.free) < 4 else 1e-6
-    found = restarts.run(exchanged, 16, 4, pool.points, alike)
+    # In a large design, a poor optimum can attract more starts than the best one does.
+    least = 48 if len(starts[0]) * study.A.shape[-1] > 400 else 16
+    found = restarts.run(
+        exchanged, least, 6 if search.constraint is None else 4, pool.points, alike
+    )
     if not isinstance(space, Box) or not len(space.free):
         return np.concatenate([fixed, _against_all(search, found[0])])
     points = _on_box(restarts, space, found)
@@ -86,7 +90,7 @@ class _Restarts:
 
     @property
     def patience(self) -> int:
-        return min(4 + 4 * len(self.starts[0]), 300)
+        return min(16 + 2 * len(self.starts[0]), 300)
 
     def run(
         self,
@@ -106,7 +110,9 @@ class _Restarts:
             found = sorted([*found, attempt(start)], key=lambda each: -each[0])
             self.report(f"best of {len(found)} starts")
             hits = sum(value >= found[0][0] - alike for value, _ in found)
-            if (hits > least // 4 and len(found) >= least) or (search.work > limit and i > 1):
+            if (hits > min(least // 4, 4) and len(found) >= least) or (
+                search.work > limit and i > 1
+            ):
                 break
             if search.is_unbeatable(found[0][1]):
                 break
@@ -130,9 +136,9 @@ def _on_box(restarts: _Restarts, box: Box, found: list[Found]) -> np.ndarray:
     found, free = [refined(points) for points in distinct[:3]], search.constraint is None
     if not search.is_unbeatable(found[0][1]):
         if n > 1 and 3 ** len(box.free) > max(len(study.points), 500):  # the grid misses corners
-            tabu = partial(search.exchange, moves=coarse, patience=4 * restarts.patience)
+            tabu = partial(search.exchange, moves=coarse, patience=6 * restarts.patience)
             found.append(refined(restarts.run(tabu, 8, 3, study.points)[0][1]))
-        found += restarts.run(refined, 8, 0.7 if free else 4)
+        found += restarts.run(refined, 8, 0.5 if free else 4)
     value, points = refined(max(found, key=lambda each: each[0])[1], 1e-15)
     for radius in (1e-3, 1e-5, 1e-7):  # so that repeats are exact, where that costs nothing
         columns = [
@@ -161,7 +167,7 @@ def _pool(search: Search, guide: Approximate) -> Pool:
     d = d[: len(study.points)]
     cheap = search.cost(Pool(study.points[:1], study.A)) < 1e-6
     free = search.constraint is None  # otherwise the favourites may be out of reach
-    count = np.clip((d > 0.999 * level).sum(), 700, 2048) if cheap and free else 96
+    count = np.clip((d > 0.997 * level).sum(), 700, 2048) if cheap and free else 96
     spread = np.linspace(0, len(d) - 1, (128 if free else 320) if cheap else 64).astype(int)
     chosen = study.points[np.union1d(np.argsort(-d, kind="stable")[:count], spread)]
     support = guide.points[np.argsort(-guide.weights)[:count]]

@@ -1,7 +1,9 @@
 """Improving an exact design one run at a time: by tabu search, or greedily."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -99,13 +101,15 @@ class Search:
             each += 200 + self.constraint.runs * (100 if self.constraint.ordered else 3)
         return 1e-9 * each * moves.count
 
-    def swaps(self, A: np.ndarray, runs: np.ndarray, into: np.ndarray) -> tuple[np.ndarray, float]:
+    def swaps(
+        self, A: np.ndarray, runs: np.ndarray, into: np.ndarray
+    ) -> tuple[np.ndarray, Callable[[], float]]:
         """ψ after each of `runs` is exchanged for each point with the roots `into`, and before."""
         study, objective = self.study, self.study.objective
         M, root = study.information(A, 1 / study.runs, _RIDGE), study.runs**-0.5
         soft = 0 if objective.smooth else _SOFT
         each = objective.each_swap(M, root * A[:, runs], root * into, soft)
-        return objective.combined(each, soft)[0], objective.value(M, soft)
+        return objective.combined(each, soft)[0], partial(objective.value, M, soft)
 
     def exchange(self, points: np.ndarray, moves: Moves, patience: int = 0) -> Found:
         """The best design met. With `patience`, it goes on downhill for that many steps."""
@@ -115,6 +119,7 @@ class Search:
         cycle = -(-n // size)
         banned = deque[int](maxlen=int(rng.integers(5, 20)))
         best, idle, turn, order = (self.score(A), points.copy()), 0, 0, rng.permutation(n)
+        known = _keys(moves.points[None]) if isinstance(moves, Pool) else None
         limit = self.work + max(1, 20 * n * cost)
         while (
             idle < (patience or 2 * cycle - (size == n and isinstance(moves, Pool)))
@@ -123,7 +128,8 @@ class Search:
             runs = order[(turn * size + np.arange(size)) % n]
             idle, turn, self.work = idle + 1, turn + 1, self.work + 2e-4 + size * cost
             proposals = moves.propose(points[runs], rng)
-            keys, own = _keys(proposals), _keys(points[runs])
+            keys = _keys(proposals) if known is None else known
+            own = _keys(points[runs])
             allowed = keys != own[:, None]
             if self.constraint is not None:
                 allowed &= self.constraint.shortfalls(points, runs, proposals) == 0
@@ -140,7 +146,7 @@ class Search:
                     (keys[..., None] == np.array(banned, np.uint64)).any(axis=-1), -np.inf, 0
                 )
             i, j = np.unravel_index(values.argmax(), values.shape)
-            if values[i, j] <= (-np.inf if patience else now + 1e-11):
+            if values[i, j] <= (-np.inf if patience else now() + 1e-11):
                 continue
             banned.append(own[i])
             row = i % len(proposals)

@@ -120,7 +120,9 @@ class Kiefer(Objective):
 
         def determinant(aa: Any, ab: Any, bb: Any) -> np.ndarray:
             """Its ratio, by two updates of rank 1."""
-            return np.maximum((1 - aa) * (1 + bb) + ab * ab, 1e-300)
+            ratio = ab * ab
+            ratio += (1 - aa) * (1 + bb)
+            return np.maximum(ratio, 1e-300, out=ratio)
 
         ratio = determinant(*(found := products(np.ones_like(shares))))
         if self.power == 1:
