@@ -7,7 +7,7 @@ import platform
 
 import jax
 
-TOPICS = ["observed", "expected", "fit", "forecast", "design", "scale", "geometry"]
+TOPICS = ["observed", "expected", "fit", "forecast", "design", "scale", "geometry", "calls"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -12,6 +12,7 @@ import fisherjax as fj
 from benchmarks import cases
 from benchmarks.measure import interleaved, peak_megabytes, seconds
 from benchmarks.report import header, ms, require_close, row
+from fisherjax.engine.fusion import computed_once
 
 POOL = 4_000_000
 
@@ -63,7 +64,7 @@ def chirp(p, t):
 
 def floor(mean, t, p):
     """The mean and a product of the size of JᵀJ, without any derivative."""
-    J = p[:, None] * mean(p, t)
+    J = p[:, None] * computed_once(mean(p, t), (p[0] > 0) * 1)
     return J @ J.T
 
 

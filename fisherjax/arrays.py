@@ -33,6 +33,11 @@ def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def inside_jit() -> bool:
+    """There, even a copy of a concrete value is traced."""
+    return is_traced(jax.device_put(0))
+
+
 def namespace(tree: PyTree) -> Any:
     """`jax.numpy` for traced values. Otherwise NumPy, in which a new shape compiles nothing."""
     return jnp if is_traced(tree) else np

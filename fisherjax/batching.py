@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, Unusable, as_arrays, is_traced
+from fisherjax.arrays import PyTree, Unusable, as_arrays, inside_jit, is_traced
 from fisherjax.blocks import aligned
+from fisherjax.compiling import jit
 from fisherjax.data import Unreadable
 from fisherjax.devices import cores, in_thread, lane_devices, on_cpu
 from fisherjax.engine.jaxprs import evaluate, factoring_cost, largest_value, opened, structure
@@ -44,7 +45,8 @@ def batch(
     n, types = len(items[0]), [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]
     closed, results = jax.make_jaxpr(lambda *item: fn(*rebuilt(item)), return_shape=True)(*types)
     (jaxpr, consts), (shapes, tree) = opened(closed), jax.tree.flatten(results)
-    if not (slot := _slot(structure(jaxpr))):
+    # A derivative rule bakes in what it closes over, and is used if these are differentiated.
+    if not (slot := [] if is_traced((items, consts)) else _slot(structure(jaxpr))):
         slot += (
             _compile(jaxpr),
             largest_value(jaxpr),
@@ -56,7 +58,7 @@ def batch(
         isinstance(v, jax.Array) and not jax.typeof(v).sharding.mesh.empty for v in consts
     )
     has_keys = not all(isinstance(shape.dtype, np.dtype) for shape in shapes)  # NumPy holds none
-    if is_traced((items, consts, jax.device_put(0))) or on_mesh or has_keys or not n:
+    if is_traced((items, consts)) or inside_jit() or on_mesh or has_keys or not n:
         return jax.tree.unflatten(tree, compiled(group, consts, items))
 
     numbers = sum(shape.size for shape in shapes)
@@ -137,6 +139,7 @@ def _slot(key: Any) -> list[Any]:
 
 
 def _compile(jaxpr: Any) -> Any:
+    @jit(0)
     def run(group: int, consts: list[Any], items: list[Any]) -> list[jax.Array]:
         def one(item: list[Any]) -> list[jax.Array]:
             return evaluate(jaxpr, consts, *item)
@@ -145,7 +148,7 @@ def _compile(jaxpr: Any) -> Any:
             return jax.vmap(one)(items)
         return jax.lax.map(one, items, batch_size=group if group > 1 else None)
 
-    return jax.jit(run, static_argnums=0)
+    return run
 
 
 class _Run(NamedTuple):

@@ -7,7 +7,18 @@ import jax
 import numpy as np
 import pytest
 
-import fisherjax  # noqa: F401  (switches JAX to 64 bits before any test makes an array)
+from fisherjax.compiling import QUICK  # the import also switches JAX to 64 bits
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="compile with XLA's default effort")
+
+
+def pytest_configure(config):
+    """Most of a test's time is the compilation of code that runs once."""
+    if not config.getoption("--optimised"):
+        flags = [f"--{name}={str(value).lower()}" for name, value in QUICK.items()]
+        os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 
 
 @pytest.fixture

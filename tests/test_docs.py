@@ -41,8 +41,8 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
 
 def test_imports_point_down():
     layers = (
-        "errors progress precision devices arrays parameters names data labels blocks streams "
-        "engine integration support models matrix "
+        "errors progress precision devices arrays compiling parameters names data labels "
+        "blocks streams engine integration support models matrix "
         "files information batching operators inference design geometry validity plot"
     )
     rank = {name: i for i, name in enumerate(layers.split())}

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.compiling import jit
 from fisherjax.design.spaces import Box, Space
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.margins import margins
@@ -104,18 +105,18 @@ def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint
     return replace(found, ordered=not np.allclose(a, b, equal_nan=True))
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _values(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> jax.Array:
     return margins(traced.program, traced.extras)(jnp.zeros(()), *leaves, *consts)
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _jacobian(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> Any:
     values = _values(traced, consts, leaves)
     return jax.jacfwd(partial(_values, traced, consts))(leaves) if leaves else [], values
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _failures(
     traced: Likelihood, ordered: bool, consts: Any, design: Any, moves: Any, goals: Any
 ) -> Any:

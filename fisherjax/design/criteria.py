@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, PyTree, is_traced, namespace, on_host
+from fisherjax.compiling import jit_if_traced
 from fisherjax.data import read, read_weights
 from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.linalg import eigh
@@ -42,11 +43,15 @@ def A(F: Fisher) -> jax.Array:
 def E(F: Fisher) -> jax.Array:
     """Minus the least eigenvalue of F. Where that is repeated, the gradient is a subgradient."""
     inverse = _inverse(F)
+    return _unless(inverse.undetermined, 0, -_least_eigenvalue(inverse))
+
+
+@jit_if_traced()
+def _least_eigenvalue(inverse: Inverse) -> Array:
     xp, ok = namespace(inverse), (inverse.finite & ~inverse.indefinite)[..., None, None]
     # As the largest of the covariance, it keeps its digits whatever the units.
     largest = eigh(xp.where(ok, inverse.generalised, 0))[0].max(axis=-1)
-    largest = xp.where(largest > 0, largest, 1) + 0 * inverse.pseudo[..., 0, 0]
-    return _unless(inverse.undetermined, 0, -1 / largest)
+    return 1 / xp.where(largest > 0, largest, 1) + 0 * inverse.pseudo[..., 0, 0]
 
 
 def T(F: Fisher) -> jax.Array:
@@ -141,6 +146,7 @@ def _inverse(F: Fisher) -> Inverse:
     return inverse
 
 
+@jit_if_traced(1)
 def _unless(unknown: Any, limit: float, loss: Array) -> jax.Array:
     """A zero gradient at the `limit` would look like an optimum."""
     unknown = unknown.any(axis=-1) & (loss == loss)

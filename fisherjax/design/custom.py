@@ -1,7 +1,7 @@
 """Any function of a `Fisher` as an objective, with its derivatives from JAX."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Self
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import nan_unless
+from fisherjax.compiling import jit
 from fisherjax.design.criteria import Criterion
 from fisherjax.design.objective import Curvature, Objective, Tangent
 from fisherjax.design.whitening import Whitening, null_projector
@@ -209,12 +210,12 @@ def _loss(traced: Likelihood, F: Any, params: Any, consts: list[Any], soft: Any)
     return _program(traced)(F, *[params][: len(traced.data)], *consts, soft)[0]
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _losses(traced: Likelihood, F: Any, params: Any, consts: list[Any], soft: Any) -> jax.Array:
     return jax.lax.map(lambda each: _loss(traced, each[0], each[1], consts, soft), (F, params))
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def _derivatives(traced: Likelihood, arguments: Any, consts: list[Any], soft: Any) -> Any:
     def one(M: jax.Array, steps: jax.Array, R: jax.Array, params: jax.Array) -> Any:
         both = jax.value_and_grad(lambda M: _loss(traced, R.T @ M @ R, params, consts, soft))

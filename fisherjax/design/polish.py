@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fisherjax.compiling import jit
 from fisherjax.design.constraint import Constraint
 from fisherjax.design.feasible import Face, Region
 from fisherjax.design.spaces import Box
@@ -127,4 +128,4 @@ def _start(size: int) -> Any:
 
 @cache
 def _lbfgs() -> Any:
-    return jax.jit(lambda gradient, at, state: _transformation().update(gradient, state, at))
+    return jit()(lambda gradient, at, state: _transformation().update(gradient, state, at))

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.arrays import frozen, namespace
+from fisherjax.compiling import jit, jit_if_traced
 from fisherjax.engine.cut import cut_of
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.likelihood import Likelihood
@@ -32,11 +34,11 @@ def looks_cancelled(theta: np.ndarray, information: np.ndarray) -> bool:
     return bool(faint.any())
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1, brief=True)
 def cancelled(
     likelihood: Likelihood,
     order: int,
-    theta: jax.Array,
+    theta: Any,
     consts: list[Any],
     information: jax.Array,
     sample: Rows,
@@ -64,7 +66,10 @@ def cancelled(
     return (noise > 1e-2 * power) & (jnp.abs(information) < 1e4 * noise / eps)
 
 
-@jax.jit
-def without(matrix: jax.Array, absent: jax.Array) -> jax.Array:
-    """`matrix` with exact zeros for the `absent` parameters, and with its derivatives unchanged."""
-    return matrix - jax.lax.stop_gradient(jnp.where(absent[:, None] | absent, matrix, 0))
+@jit_if_traced()
+def without(matrix: Any, information: Any, absent: Any) -> tuple[Any, Any]:
+    """Both with exact zeros for the `absent` parameters. The matrix keeps its derivatives."""
+    xp = namespace((matrix, information, absent))
+    matrix, absent = xp.asarray(matrix), xp.asarray(absent)
+    lost = frozen(xp.where(absent[:, None] | absent, matrix, 0))
+    return matrix - lost, xp.where(absent, 0, information)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree
+from fisherjax.arrays import PyTree, namespace
+from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Pass
 from fisherjax.engine.program import Op
@@ -31,15 +32,17 @@ class Line(NamedTuple):
         return self.scale * generic.astype(self.theta.dtype)
 
 
-@jax.jit
-def natural_scale(theta: jax.Array, information: jax.Array, most: float = 1e4) -> jax.Array:
+@jit_if_traced()
+def natural_scale(theta: Any, information: Any, most: float = 1e4) -> Any:
     """Each parameter's scale, from its `information` in one observation.
 
     It is at `most` that many times the parameter's size, in case the information is rounding error.
     """
-    size, information = jnp.maximum(jnp.abs(theta), 1), jnp.abs(information)
-    scale = jnp.minimum(1 / jnp.sqrt(information), most * size)
-    return jnp.where(information > 0, scale, size).astype(theta.dtype)
+    xp = namespace((theta, information))
+    size, information = xp.maximum(xp.abs(theta), 1), xp.abs(information)
+    known = information > 0
+    scale = xp.minimum(xp.where(known, information, 1) ** -0.5, most * size)
+    return xp.where(known, scale, size).astype(theta.dtype)
 
 
 def iterates(op: Op) -> bool:

@@ -17,6 +17,7 @@ from fisherjax.engine.job import Job, compiled, rows_in_chunk
 from fisherjax.streams import Feed, traced_stream
 
 _BLOCK_BYTES = 4 << 20  # of data for each dispatch from the host
+_BRIEF = 1 << 18  # numbers, which take about a millisecond in code that is not optimised
 _STATE_BYTES = 96 << 20  # of running sums, over all lanes
 
 
@@ -40,7 +41,8 @@ def fold(job: Job, arguments: PyTree, rows: PyTree, n: int, plan: Plan | None = 
     # Inside `jit`, even a result of concrete arguments is traced.
     if plan.lanes and not is_traced((rows, shared := compiled(job).prepare(arguments))):
         return _in_lanes(job, shared, jax.tree.map(np.asarray, rows), n, plan)
-    return compiled(job).whole(n, arguments, rows)
+    run = compiled(job).brief if n * job.work <= _BRIEF else compiled(job).whole
+    return run(n, arguments, rows)
 
 
 def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
@@ -66,7 +68,9 @@ def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
 
 
 def _state_bytes(job: Job, arguments: PyTree) -> int:
-    return _bytes(compiled(job).start.eval_shape(compiled(job).prepare.eval_shape(arguments)))
+    return _bytes(
+        jax.eval_shape(compiled(job).start, jax.eval_shape(compiled(job).prepare, arguments))
+    )
 
 
 def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyTree:

@@ -67,6 +67,8 @@ def fingerprint(value: Any) -> Any:
         return tuple((k, fingerprint(v)) for k, v in value.items() if k != "out_trees")
     if hasattr(value, "call_wrapped"):
         return value.debug_info.func_src_info
+    if type(value).__name__ == "ClosedRule":  # a new wrapper of a `custom_vmap` rule
+        return value.rule
     if isinstance(value, jax.core.Tracer):
         return object()
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from fisherjax.arrays import PyTree
+from fisherjax.compiling import jit
 from fisherjax.devices import Shards, on_cpu
 from fisherjax.precision import full_products
 
@@ -31,6 +32,10 @@ class Job(Protocol):
     @property
     def most_rows(self) -> int:
         """A hard limit on the rows in a chunk."""
+
+    @property
+    def work(self) -> float:
+        """About how many numbers one row gives rise to."""
 
     def __hash__(self) -> int: ...
 
@@ -114,6 +119,7 @@ def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
 
 class Compiled(NamedTuple):
     whole: Any
+    brief: Any  # the same, for so few rows that compiling costs far more than running
     sharded: Any
     prepare: Any
     start: Any
@@ -123,18 +129,19 @@ class Compiled(NamedTuple):
 
 @lru_cache(maxsize=128)
 def compiled(job: Job) -> Compiled:
-    def jit(f: Callable[..., Any], **options: Any) -> Any:
+    def piece(f: Callable[..., Any], *static: int, **options: Any) -> Any:
         def run(*args: Any) -> Any:
             with full_products(job.dtype):
                 return f(*args)
 
-        return jax.jit(run, **options)
+        return jit(*static, **options)(run)
 
     return Compiled(
-        jit(partial(_whole, job), static_argnums=0),
-        jit(partial(_sharded, job), static_argnums=(0, 1)),
-        jit(job.prepare),
-        jit(job.start),
-        jit(partial(_advance, job), donate_argnums=1),
-        jit(partial(_finish, job)),
+        piece(partial(_whole, job), 0),
+        piece(partial(_whole, job), 0, brief=True),
+        piece(partial(_sharded, job), 0, 1),
+        piece(job.prepare),
+        piece(job.start),
+        piece(partial(_advance, job), donate_argnums=1),
+        piece(partial(_finish, job)),
     )

@@ -1,12 +1,12 @@
 """Kinks whose jumps in the score hold information that the Hessian does not."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
+from fisherjax.compiling import jit
 from fisherjax.engine.differences import Line, iterates, natural_scale
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Rows
@@ -26,9 +26,9 @@ def may_have_kinks(likelihood: Likelihood) -> bool:
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@jit(0)
 def kinked(
-    likelihood: Likelihood, theta: jax.Array, consts: list[Any], curvature: jax.Array, sample: Rows
+    likelihood: Likelihood, theta: Any, consts: list[Any], curvature: Any, sample: Rows
 ) -> jax.Array:
     """For each parameter, whether its score changes by jumps that the Hessian does not see.
 
@@ -47,7 +47,7 @@ def kinked(
     # Where the kinks hold all the information, only the scores know the scale.
     scores = jax.vmap(modes.gradient(term), (None, 0, 0))(theta, *sample)
     spread = jnp.sum(scores**2, axis=0) / jnp.sum(sample.weights**2)
-    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, most=1e9))
+    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, 1e9))
     direction = line.direction
 
     def gap(reach: jax.Array, panels: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Factorings of the small matrices of a fit: NumPy's on the host, and safe ones under `vmap`."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
@@ -69,6 +70,7 @@ def _by_cholesky(rows: Array) -> tuple[jax.Array, jax.Array]:
     return solution, jnp.diagonal(L, axis1=-2, axis2=-1).min(axis=-1) ** 2
 
 
+@cache
 def _in_small_batches(f: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """`f` of a matrix, for any batch axes and under any `vmap`. It has no derivative."""
 

@@ -14,7 +14,7 @@ from fisherjax.engine.job import Chunk
 from fisherjax.engine.lapack import most_rows
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes
-from fisherjax.engine.sizes import chunk_shape
+from fisherjax.engine.sizes import chunk_shape, row_work
 
 
 class Rows(NamedTuple):
@@ -68,6 +68,10 @@ class Pass:
     @property
     def most_rows(self) -> int:
         return most_rows(self.likelihood)
+
+    @property
+    def work(self) -> float:
+        return row_work(self.cut, self.order)
 
     def chunk_rows(self, alone: bool) -> int:
         return chunk_shape(self.cut, self.modes, self.order, alone).rows

@@ -1,5 +1,7 @@
 """How much is computed at once, and what is too large to compute at all."""
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import jax
@@ -56,6 +58,18 @@ def chunk_shape(
     # Just short of a power of two, at which the columns of a transpose fight for cache lines.
     rows = 1 << (rows.bit_length() - 1)
     return ChunkShape(rows - 8 if rows > 64 else rows, columns, unrolled)
+
+
+@lru_cache(maxsize=128)
+def row_work(cut: Cut, order: int) -> float:
+    """The numbers in a row's derivatives. A solver's steps are not known, so they count as many."""
+    likelihood = cut.likelihood
+    if any("while" in op.names for op in likelihood.program.ops):
+        return math.inf
+    whole = sum(op.work + total_size(op.outputs) for op in likelihood.program.ops)
+    return (whole + total_size(likelihood.data)) * total_size((*cut.etas, *cut.direct)) ** (
+        order - 1
+    )
 
 
 def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
+from fisherjax.arrays import PyTree, inside_jit, is_traced
+from fisherjax.compiling import jit
 from fisherjax.engine.jaxprs import factoring_cost
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import total_size
@@ -61,7 +61,7 @@ class Field:
 def field(fn: Callable[[Any], Any], layout: Layout | Subset, owners: Sequence[Any]) -> Field:
     theta = jax.ShapeDtypeStruct((len(layout.names),), working_dtype(None))
     traced, consts = trace(fn, theta, [], 0, owners, repairs=False)
-    if is_traced((consts, jax.device_put(0))):
+    if is_traced(consts) or inside_jit():
         raise _outside()
     return Field(fn, traced, jax.device_put(consts), layout)
 
@@ -97,7 +97,7 @@ def _outside() -> ParameterError:
     return ParameterError("This refines its result in Python. Call it outside jit, vmap and grad.")
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _evaluate(traced: Likelihood, slopes: bool, thetas: jax.Array, consts: list[Any]) -> Any:
     def value(theta: jax.Array) -> list[jax.Array]:
         return traced.program(theta, *consts)

@@ -4,10 +4,9 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from fisherjax.arrays import is_traced
+from fisherjax.arrays import inside_jit, is_traced
 from fisherjax.errors import FitError, InferenceError
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.newton import Outcome
@@ -22,7 +21,7 @@ from fisherjax.progress import progress_line
 def profile_intervals(
     solution: Solution, index: np.ndarray, level: float, progress: bool | None
 ) -> np.ndarray:
-    if is_traced((jax.device_put(solution.theta), solution.ok)):
+    if is_traced((solution.theta, solution.ok)) or inside_jit():
         raise InferenceError("Profile intervals cannot be found under jit, vmap or grad.")
     z, box, theta = quantile(level), solution.search.box, np.asarray(solution.theta)
     inside = (theta > box.lo) & (theta < box.hi)

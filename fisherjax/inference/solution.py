@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.cancellation import can_cancel, without
 from fisherjax.engine.control import when
 from fisherjax.engine.expansion import Expansion
@@ -15,7 +16,7 @@ from fisherjax.errors import DerivativeError, InferenceError, ParameterError, li
 from fisherjax.inference.failures import failure
 from fisherjax.inference.implicit import differentiable
 from fisherjax.inference.newton import Outcome
-from fisherjax.inference.objective import expansion
+from fisherjax.inference.objective import Objective, expansion
 from fisherjax.inference.search import Search, best_of
 from fisherjax.inference.step import Box, resolution
 from fisherjax.inference.stopping import Status
@@ -88,21 +89,21 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     refusal = _refusal(task, jumps) if direct else None
     refused = jumps.any() | (task.no_hessian is not None)
     observed = nan_unless(~refused, curvature)
-    if first := search.first:
-        # The scores show the rank too, unless the rows are too few.
-        enough, identity = (
-            task.problem.observations > len(theta),
-            np.eye(len(theta), dtype=theta.dtype),
-        )
-        curvature = when(
-            refused, lambda: first(found.theta).matrix if enough else identity, curvature
-        )
+    if search.first:  # the scores show the rank too, unless the rows are too few
+        first = search.first if task.problem.observations > len(theta) else None
+        curvature = _scores_if(refused, first, found.theta, curvature)
     notes = (
         (f"The best of {len(starts)} starts, of which {count} converged.",)
         if direct and len(starts) > 1
         else ()
     )
     return Solution(task, search, theta, value, curvature, observed, ok, refusal, notes)
+
+
+@jit_if_traced()
+def _scores_if(refused: Any, first: Objective | None, theta: Array, curvature: Array) -> Array:
+    identity = np.eye(len(theta), dtype=theta.dtype)
+    return when(refused, lambda: first(theta).matrix if first else identity, curvature)
 
 
 def _within_bounds(task: Task, starts: Array, direct: bool) -> Array:
@@ -144,7 +145,7 @@ def _checked(
     wrong, box = held.any(), frozen(task.box)
     inside = (found.theta > box.lo) & (found.theta < box.hi)
     if absent is not None:
-        matrix, information = without(matrix, absent), xp.where(absent, 0, information)
+        matrix, information = without(matrix, information, absent)
         # One that cancels only here is where the function has lost its digits.
         wrong = (held & ~absent).any() | ((absent & ~held).any() & inside.all())
     flags = at.flags._replace(doubtful=at.flags.doubtful & ~at_kink)

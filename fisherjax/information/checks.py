@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.compiling import jit, jit_if_traced
 from fisherjax.devices import take_rows
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
+from fisherjax.engine.control import when
 from fisherjax.engine.differences import Differences, Line, natural_scale
+from fisherjax.engine.fold import fold
 from fisherjax.engine.kinks import kinked, may_have_kinks
 from fisherjax.engine.passes import Flags, Pass, Rows
 from fisherjax.information.problem import Problem
@@ -34,7 +37,7 @@ def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags
         raise not_finite(problem, order, ~np.isfinite(np.asarray(information)))
     absent = find_cancelled(problem, order, information, lambda: sample(problem, 16))
     if absent is not None:
-        matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
+        matrix, information = without(matrix, information, absent)
     wrong = disagrees(problem, order, lambda: information, flags, direct)
     jumps = find_kinks(problem, information) if order == 2 else np.zeros(0, bool)
     if direct and jumps.any():
@@ -80,13 +83,18 @@ def disagrees(
     job = Differences(problem.likelihood, order)
     line = Line(problem.theta, problem.consts, natural_scale(problem.theta, information()))
     if not direct:
-        return jax.lax.cond(flags.doubtful, lambda: problem.fold(job, line) > 0, lambda: False)
+        return _any_unconfirmed(job, problem.n, flags.doubtful, line, problem.rows)
     if problem.fold(job, line):
         raise not_confirmed(problem, order, line)
     return False
 
 
-@jax.jit
+@jit_if_traced(0, 1)
+def _any_unconfirmed(job: Differences, n: int, doubtful: Any, line: Line, rows: Rows) -> Any:
+    return when(doubtful, lambda: fold(job, line, rows, n) > 0, np.False_)
+
+
+@jit(brief=True)
 def _mean_squares(scores: jax.Array) -> jax.Array:
     """From about a thousand rows: it only sets the step of a finite difference."""
     return jax.lax.stop_gradient(jnp.mean(scores[:: max(1, len(scores) // 1000)] ** 2, axis=0))

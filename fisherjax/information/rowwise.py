@@ -4,7 +4,7 @@ One compiled loop serves any number of rows and of parameter vectors, in tiles o
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced
+from fisherjax.compiling import jit
 from fisherjax.engine.fold import fold
 from fisherjax.engine.passes import Arguments, Flags, Rows
 from fisherjax.errors import DerivativeError
@@ -70,7 +71,7 @@ class _Tile:
         return jax.grad(sensitivity)(data)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def _run(tile: _Tile, slope: bool, count: Any, fixed: PyTree, tiles: PyTree) -> PyTree:
     """For the first `count` of `tiles`."""
     each = jax.jit(tile.slope if slope else tile.__call__)  # so that it is traced once

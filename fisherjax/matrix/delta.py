@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
+from fisherjax.compiling import jit_if_traced
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.inverse import Inverse
@@ -101,6 +102,7 @@ def _on_known(fn: Callable[..., Any], missing: frozenset[str], params: PyTree) -
     return fn(_Known({k: v for k, v in params.items() if k not in missing}) if missing else params)
 
 
+@jit_if_traced()
 def undetermined(jacobian: Array, inverse: Inverse) -> Array:
     """Which rows of `jacobian` lean into the null space."""
     xp, J = namespace((jacobian, inverse)), frozen(jacobian * inverse.scale[..., None, :])

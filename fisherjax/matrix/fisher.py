@@ -183,7 +183,7 @@ class Fisher:
         """The information on these parameters, in this order, when the others are unknown."""
         if not len(index := selected(names, self._at.names)):
             raise ParameterError("marginal needs one or more names: those to keep.")
-        found = marginalised(on_host(self._matrix), index, self._rounding)
+        found = marginalised(on_host(self._matrix), tuple(index.tolist()), self._rounding)
         return self._reduced(found, self._at.keeping(index, marginalising=True))
 
     def fix(self, names: str | Sequence[str]) -> "Fisher":

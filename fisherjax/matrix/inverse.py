@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.linalg import eigh, inv
 
 # An eigenvalue below this many roundings of the largest is zero. Summing a million rows leaves
@@ -34,12 +35,15 @@ class Inverse(NamedTuple):
     def rank(self) -> Array:
         return self.scale.shape[-1] - diagonal(self.projector).sum(axis=-1).round()
 
+    @jit_if_traced()
     def covariance(self) -> Array:
         return with_unknowns(self.generalised, self.undetermined)
 
+    @jit_if_traced()
     def stderr(self) -> Array:
         return namespace(self).where(self.undetermined, np.inf, self.scale * self._deviations())
 
+    @jit_if_traced()
     def correlation(self) -> Array:
         correlation = scaled_by(1 / self._deviations(), self.pseudo)
         return namespace(self).where(_in_either(self.undetermined), np.nan, correlation)
@@ -132,6 +136,7 @@ def _traced(matrix: jax.Array, rounding: float) -> Inverse:
         return _invert(matrix, rounding)
 
 
+@jit_if_traced()
 def log_determinant(matrix: Array, inverse: Inverse) -> Array:
     """Of a matrix with full rank. It is finite for a singular one."""
     xp = namespace(matrix)

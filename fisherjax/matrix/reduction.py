@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, namespace, nan_unless
+from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.linalg import eigh, inv
 from fisherjax.matrix.inverse import ROUNDINGS, diagonal, invert, scaled_by, unit_scale
 
@@ -15,8 +16,9 @@ class Reduced(NamedTuple):
     independent: Any = np.True_
 
 
-def marginalised(F: Array, kept: np.ndarray, rounding: float) -> Reduced:
-    xp, p = namespace(F), F.shape[-1]
+@jit_if_traced(1, 2)
+def marginalised(F: Array, index: tuple[int, ...], rounding: float) -> Reduced:
+    xp, p, kept = namespace(F), F.shape[-1], np.array(index)
     rest = np.setdiff1d(np.arange(p), kept)
     scale = unit_scale(frozen(F))
     C = scaled_by(scale, F)
@@ -28,6 +30,7 @@ def marginalised(F: Array, kept: np.ndarray, rounding: float) -> Reduced:
     return _along(C, scale, W / scale[..., None, kept], np.isin(np.arange(p), rest), rounding)
 
 
+@jit_if_traced(2)
 def transformed(F: Array, J: Array, rounding: float) -> Reduced:
     """For the quantities with the Jacobian `J`, of which there are no more than parameters."""
     xp, scale, p = namespace((F, J)), unit_scale(frozen(F)), F.shape[-1]

@@ -16,7 +16,8 @@ class Uncorrelated:
 
     @property
     def _kept(self) -> jax.Array:
-        return self.precision != 0
+        # Not `precision != 0`, which would make every noise model piecewise.
+        return jnp.isfinite(1 / self.precision) | ~jnp.isfinite(self.precision)
 
     def unmasked(self, v: jax.Array) -> jax.Array:
         return jnp.where(self._kept, v, 0)

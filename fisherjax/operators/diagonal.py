@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.compiling import jit
 from fisherjax.engine.modes import over_basis
 from fisherjax.engine.program import Op, Program, Var, split_like, total_size
 from fisherjax.information.expectation.job import Point
@@ -67,7 +68,7 @@ def _opened(form: Form) -> tuple[list[_Layer], Program]:
     return list(layers.values()), Program((*nudges.values(), *program.inputs), ops, results)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def diagonal(form: Form, observed: bool, at: Chunks) -> jax.Array:
     with full_products(np.dtype(at.theta.dtype)):
         return form.joined(over_chunks(partial(_of_chunk, form, observed), at))

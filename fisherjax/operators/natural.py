@@ -67,7 +67,7 @@ def natural_gradient(
         ridge = n * (damping(state.count) if callable(damping) else damping)
         goal = tolerance or (1e-8 if op._at.theta.dtype == np.float64 else 1e-5)
         found, residual, _ = solved(
-            op, leaves, nan_unless(ridge > 0, jnp.asarray(ridge)), 0.0, goal, max_steps, rounds=1
+            op, leaves, nan_unless(ridge > 0, jnp.asarray(ridge)), 0.0, goal, max_steps, 1
         )
         steps = [
             (n * step).astype(jnp.result_type(leaf))

@@ -1,7 +1,6 @@
 """The information of a model with too many parameters for a matrix."""
 
 from dataclasses import dataclass, field
-from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -9,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.arrays import PyTree, inside_jit, is_traced, nan_unless
+from fisherjax.compiling import jit
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.information.expectation.simulation import split_key
 from fisherjax.operators.diagonal import diagonal
@@ -88,9 +88,7 @@ class Operator:
         tolerance = tolerance or (1e-10 if dtype == np.float64 else 1e-5)
         # The squared scores give the units of a Hessian, at less cost than its own diagonal.
         sizes = diagonal(self._form, False, self._at)
-        found, residual, error = solved(
-            self, leaves, damping, sizes, tolerance, max_steps, rounds=3
-        )
+        found, residual, error = solved(self, leaves, damping, sizes, tolerance, max_steps, 3)
         ok = (residual <= tolerance**0.6) & (error <= tolerance**0.6)
         if is_traced(ok):
             found = [nan_unless(ok, leaf) for leaf in found]
@@ -111,7 +109,7 @@ class Operator:
         p, dtype = self.shape[0], np.dtype(self._at.theta.dtype)
         if not isinstance(k, Integral) or not 1 <= int(k) <= p:
             raise ParameterError(f"k must be a whole number from 1 to {p:,}, but got {k!r}.")
-        if is_traced((self, jax.device_put(0))):
+        if is_traced(self) or inside_jit():
             raise MatrixError("eigh iterates in Python. Call it outside jit, vmap and grad.")
         if not self._ok:
             raise MatrixError("This operator failed under jit. Make it directly, to see why.")
@@ -157,15 +155,15 @@ def _like(flat: jax.Array, leaves: list[Any]) -> list[jax.Array]:
     return split(flat, [jnp.shape(leaf) for leaf in leaves])
 
 
-_flat = jax.jit(Operator._times)
+_flat = jit()(Operator._times)
 
 
-@jax.jit
+@jit()
 def _apply(op: Operator, leaves: list[Any]) -> list[jax.Array]:
     return _like(op._times(op._flattened(leaves)), leaves)
 
 
-@jax.jit
+@jit()
 def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
     def add(i: jax.Array, total: jax.Array) -> jax.Array:
         signs = jax.random.rademacher(jax.random.fold_in(key, i), total.shape, total.dtype)
@@ -174,7 +172,7 @@ def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
     return jax.lax.fori_loop(0, draws, add, jnp.zeros_like(op._at.theta)) / draws
 
 
-@partial(jax.jit, static_argnames="rounds")
+@jit(6)
 def solved(
     op: Operator,
     leaves: list[Any],

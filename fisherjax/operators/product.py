@@ -1,6 +1,5 @@
 """Products with the information, from a model that is linearised once."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree
+from fisherjax.compiling import jit
 from fisherjax.data import valid_weights
 from fisherjax.engine.differences import Line
 from fisherjax.engine.passes import Flags
@@ -107,7 +107,7 @@ def over_chunks(f: Any, at: Chunks) -> PyTree:
     )[0]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@jit(0, 1)
 def prepare(form: Form, observed: bool, at: Chunks) -> tuple[Linearised | None, Flags]:
     """The linearisation, if one chunk holds it. It is tried on one vector, to show any NaN."""
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
+from fisherjax.arrays import PyTree, inside_jit, is_traced
 from fisherjax.batching import batch
 from fisherjax.errors import (
     DataError,
@@ -173,7 +173,7 @@ def calibrate(
 
 
 def _count_rows(given: Given, x: PyTree, n: int | None, draws: int) -> int:
-    if given.feed or is_traced((given.theta, given.data.leaves, jax.device_put(0))):
+    if given.feed or is_traced((given.theta, given.data.leaves)) or inside_jit():
         raise DataError("calibrate takes no stream, and runs outside jit, vmap and grad.")
     if n is not None and (x is not None or given.joint):
         raise ParameterError("n is for a model without x, and not a joint one. Leave it out.")

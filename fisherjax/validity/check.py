@@ -115,7 +115,7 @@ def _measured(report: Check, problem: Problem, integrand: Integrand) -> Check:
         return report
     # The derivative of the mean score is its variance less the curvature.
     theta, curvature = np.asarray(problem.theta), np.full(problem.theta.size, np.nan)
-    scale = np.asarray(natural_scale(theta, found.variance / problem.n, most=1e9))
+    scale = np.asarray(natural_scale(theta, found.variance / problem.n, 1e9))
     for i, unit in enumerate(np.eye(min(theta.size, _DIFFERENCED), theta.size)):
         step = 1e-4 * scale[i]
         up, down = (

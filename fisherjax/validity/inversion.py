@@ -1,12 +1,12 @@
 """Drawing y from a support: a fine table of each density's distribution function, inverted."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.compiling import jit
 from fisherjax.engine.sizes import require_room
 from fisherjax.errors import RegularityError
 from fisherjax.information.expectation.integrand import Integrand
@@ -74,7 +74,7 @@ def tabulated(problem: Problem, integrand: Integrand) -> Table:
     )
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@jit(0, 1, 2)
 def _cells(integrand: Integrand, n: int, cells: int, theta: Any, consts: Any, data: Any) -> Any:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     (density, support), level, pieces = integrand.densities(values), jnp.zeros(()), list[Any]()

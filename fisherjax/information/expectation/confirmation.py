@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import is_traced
@@ -42,7 +41,7 @@ def confirm(
     information = per_observation(body, matrix)
     absent = find_cancelled(whole, 1, information, rows)
     if absent is not None:
-        matrix, information = without(matrix, absent), jnp.where(absent, 0, information)
+        matrix, information = without(matrix, information, absent)
     wrong = flags.refused | disagrees(body, 1, lambda: information, flags, direct)
     if head.has_own_rules:
         few = replace(whole, rows=rows(), n=len(rows().weights), joint=True)

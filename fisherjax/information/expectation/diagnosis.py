@@ -49,6 +49,10 @@ class Diagnosis(Pass):
     integrand: Integrand
     n: int
 
+    @property
+    def work(self) -> float:
+        return super().work + math.prod(self.integrand.entries) * self.integrand.numbers
+
     def chunk_rows(self, alone: bool) -> int:
         integrand, p = self.integrand, self.likelihood.theta.size
         extra = math.prod(integrand.entries) * (integrand.numbers + 4 * integrand.head.size * p)

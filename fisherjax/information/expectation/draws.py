@@ -10,6 +10,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from fisherjax.arrays import PyTree
+from fisherjax.compiling import jit
 from fisherjax.data import valid_weights
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.head import Head
@@ -35,7 +36,7 @@ class Totals(NamedTuple):
     moving: jax.Array  # whether some draws become impossible when the parameters move
 
 
-@partial(jax.jit, static_argnums=(0, 5))
+@jit(0, 5, brief=True)
 def draw_once(job: "Simulation", theta: Any, consts: Any, key: Any, data: Any, n: int) -> Any:
     keys = jax.random.split(as_key(key), n)
     return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)
@@ -69,6 +70,10 @@ class Simulation(Pass):
             + total_size(self.sampler.extras)
             + self.whole.theta.size
         )
+
+    @property
+    def work(self) -> float:
+        return super().work + self.draws * self._numbers
 
     def chunk_rows(self, alone: bool) -> int:
         p = self.whole.theta.size

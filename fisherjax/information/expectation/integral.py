@@ -1,6 +1,7 @@
 """Expected information by integrating or summing the head over its support."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import is_traced, nan_unless
+from fisherjax.compiling import jit
 from fisherjax.engine.assemble import Curvature, products
-from fisherjax.engine.control import when
+from fisherjax.engine.control import loop, when
 from fisherjax.engine.curvature import Local, from_factors
 from fisherjax.engine.differences import Line, natural_scale
+from fisherjax.engine.fold import fold
 from fisherjax.engine.information import Prepared
 from fisherjax.engine.jacobians import Linear
 from fisherjax.engine.passes import Arguments, Flags, Rows
@@ -78,7 +81,7 @@ def checked_integral(
     return matrix if direct else nan_unless(~wrong, matrix)
 
 
-@partial(jax.jit, static_argnums=(0, 4))
+@jit(0, 4, brief=True)
 def _typical(integrand: Integrand, theta: Any, consts: Any, data: Any, n: int) -> jax.Array:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     return integrand.typical(values, n)
@@ -92,22 +95,30 @@ def _is_biased_nearby(
     step = Line(theta, problem.consts, natural_scale(theta, information)).direction
     step *= 0.1 * math.sqrt(theta.size)
 
-    def attempt(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        tries, step, _ = state
-        flags = problem.fold(job, problem.arguments()._replace(theta=theta + step))[1]
-        return tries + 1, step / -4, jax.tree.map(jnp.asarray, flags)
+    if not direct:
+        return _traced_nearby(job, problem.n, problem.arguments(), problem.rows, step).refused
+    step, flags = _nearby(partial(problem.fold, job), problem.arguments(), np.asarray(step))
+    if flags.refused:
+        raise not_regular(replace(problem, theta=theta + step), job.integrand, nearby=True)
+    return False
+
+
+@jit(0, 1)
+def _traced_nearby(job: "Integral", n: int, arguments: Arguments, rows: Rows, step: Any) -> Flags:
+    return _nearby(partial(fold, job, rows=rows, n=n), arguments, step)[1]
+
+
+def _nearby(run: Callable[..., Any], arguments: Arguments, step: Any) -> tuple[Any, Flags]:
+    """A step that is short enough to stay in the model's domain, and the flags at its end."""
+
+    def attempt(state: tuple[Any, Any, Flags]) -> tuple[Any, Any, Flags]:
+        tries, step = state[0] + 1, state[1] / -4
+        return tries, step, run(arguments._replace(theta=arguments.theta + step))[1]
 
     def left_the_domain(state: tuple[Any, Any, Flags]) -> Any:
         return (state[2].failed | state[2].irregular) & (state[0] < 12)
 
-    state = 0, step, jax.tree.map(jnp.asarray, Flags(failed=np.True_))
-    if not direct:
-        return jax.lax.while_loop(left_the_domain, attempt, state)[2].refused
-    while left_the_domain(state):
-        state = attempt(state)
-    if state[2].refused:
-        raise not_regular(replace(problem, theta=theta - 4 * state[1]), job.integrand, nearby=True)
-    return False
+    return loop(left_the_domain, attempt, (0, -4 * step, Flags(failed=np.True_)))[1:]
 
 
 @dataclass(frozen=True)

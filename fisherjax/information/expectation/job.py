@@ -16,7 +16,7 @@ from fisherjax.engine.passes import Flags
 from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.reversal import if_moved
 from fisherjax.engine.seam import Seam
-from fisherjax.engine.sizes import ChunkShape, chunk_shape
+from fisherjax.engine.sizes import ChunkShape, chunk_shape, row_work
 from fisherjax.engine.stops import without_stops
 from fisherjax.information.problem import Problem
 
@@ -73,6 +73,10 @@ class Expectation(Information):
     def extra(self) -> int:
         """Numbers that the expectation itself holds for each row."""
         return 0
+
+    @property
+    def work(self) -> float:
+        return row_work(self.cut, 2) + self.extra
 
     def _shape(self, alone: bool) -> ChunkShape:
         columns = total_size((*self.cut.etas, *self.cut.direct))
