@@ -24,7 +24,6 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
-from fisherjax.files.formats import load
 from fisherjax.inference.covariance import cluster, hac
 from fisherjax.inference.estimates import Derived
 from fisherjax.inference.fit import fit
@@ -33,7 +32,7 @@ from fisherjax.inference.result import Fit
 from fisherjax.inference.white import information_test
 from fisherjax.information.expected import expected
 from fisherjax.information.observed import empirical, observed, scores
-from fisherjax.matrix.fisher import Fisher
+from fisherjax.matrix.fisher import Fisher, load
 from fisherjax.models.distribution import from_distribution
 from fisherjax.models.gaussian import gaussian
 from fisherjax.models.model import Model, joint

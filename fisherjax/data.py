@@ -37,6 +37,10 @@ class Data:
     def numeric(self) -> list[int]:
         return [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, Unreadable)]
 
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.leaves[i] for i in self.numeric]
+
     def holding(self, values: Sequence[Array]) -> "Data":
         """With `values` for the numeric leaves."""
         new = dict(zip(self.numeric, values, strict=True))

@@ -73,6 +73,13 @@ class SingularWarning(UserWarning):
     """The data cannot determine some combination of the parameters."""
 
 
+def missing_extra(feature: str, package: str, extra: str) -> ImportError:
+    return ImportError(
+        f"{feature} needs the {extra} extra: run pip install {package}, or in a clone of "
+        f'fisherjax, pip install ".[{extra}]".'
+    )
+
+
 def listing(items: Sequence[object] | np.ndarray, most: int = 6) -> str:
     """The first few items, and a count of the rest."""
     shown = ", ".join(str(item) for item in items[:most])

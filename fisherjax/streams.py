@@ -87,7 +87,7 @@ class Feed:
         batches, self._skipped, first, row = self._batches(), np.zeros(4), [], None
         for batch in batches:
             if len(kept := np.flatnonzero(batch.kept())):
-                leaves = (np.asarray(batch.data.leaves[i])[kept[:1]] for i in batch.data.numeric)
+                leaves = (np.asarray(leaf)[kept[:1]] for leaf in batch.data.arrays)
                 wide = [
                     v if v.dtype == bool else v.astype(widened(v.dtype, working)) for v in leaves
                 ]

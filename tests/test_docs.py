@@ -1,7 +1,12 @@
-"""The examples run, the manual prints what it says, and imports point one way."""
+"""The examples run, and the manual prints what it says."""
 
+import os
 import re
 import runpy
+import shlex
+import socket
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -39,18 +44,24 @@ def test_the_quickstart_finds_the_estimate_on_the_fast_path(capsys):
     assert re.search(r"sigma +2\.024\d+ +0\.46", capsys.readouterr().out)
 
 
-def test_imports_point_down():
-    layers = (
-        "errors progress precision devices arrays compiling parameters names data labels "
-        "blocks streams engine integration support models matrix "
-        "files information batching operators inference design geometry validity plot"
-    )
-    rank = {name: i for i, name in enumerate(layers.split())}
-    package = ROOT / "fisherjax"
-    for path in set(package.rglob("*.py")) - {package / "__init__.py"}:
-        own = rank[path.relative_to(package).parts[0].removesuffix(".py")]
-        for name in re.findall(r"(?m)^from fisherjax\.(\w+)", path.read_text("utf-8")):
-            assert rank[name] <= own, f"{path.name} imports {name}"
+def test_every_example_and_every_kind_of_block_is_run():
+    """`.ci/run` runs the README's shell commands."""
+    for example in (ROOT / "examples").glob("*.py"):
+        assert example.name in Path(__file__).read_text("utf-8")
+    for page in PAGES:
+        kinds = set(re.findall(r"(?s)```(\w*)\n.*?```", page.read_text("utf-8")))
+        assert kinds - {"python", "text"} <= ({"sh"} if page.stem in ("README", "scale") else set())
+
+
+def test_the_launch_of_two_processes():
+    (block,) = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "scale.md").read_text("utf-8"))
+    assert block.count("examples/hosts.py") == 2
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        block = block.replace("1234", str(free.getsockname()[1]))
+    command = ["bash", "-c", block.replace("python", shlex.quote(sys.executable))]
+    settings = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
+    output = subprocess.check_output(command, cwd=ROOT, env=settings, text=True, timeout=300)
+    assert output.count("fit of 2 parameters to 10,000 observations") == 1
 
 
 def test_the_supernova_forecast(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from fisherjax.design.peaks import around, climb, hills
 from fisherjax.design.polish import polish
 from fisherjax.design.spaces import Box
 from fisherjax.design.study import Study
-from fisherjax.design.support import merged, minimal
+from fisherjax.design.support import Support, merged, minimal
 from fisherjax.design.weights import RIDGE, Weighed, weigh
 
 Report = Callable[[str], None]
@@ -147,12 +147,10 @@ def _on_box(
     assert isinstance(box, Box)
     for turn in range(turns := 3 if rough else 40):
         pool, certificate = on_pool.points, _with_peaks(study, on_pool, points[w > 1e-3 * w.max()])
-        least = best.certificate.excess if turn else np.inf
         if turn:  # the peaks that this design shows may also be higher for the best one
-            best = best._replace(
-                certificate=_checked_at(study, best.certificate, certificate.points[len(pool) :])
-            )
-            least = best.certificate.excess
+            peaks = certificate.points[len(pool) :]
+            best = best._replace(certificate=_checked_at(study, best.certificate, peaks))
+        least = best.certificate.excess if turn else np.inf
         best = Approximate(points, w, certificate) if certificate.excess < least else best
         stalls += certificate.excess > 0.8 * least
         # With many coordinates there are many more peaks than are climbed, so look twice.
@@ -161,33 +159,31 @@ def _on_box(
         if done or stalls > (3 if least < 1e-7 else 10) or turn == turns - 1:
             break
         level = on_pool.sensitivity.max() + tolerance * abs(on_pool.level)
-        highest = np.argsort(-certificate.sensitivity)[: max(4 * A.shape[-1], (w > 1e-3).sum())]
-        new = np.unique(
-            certificate.points[highest[certificate.sensitivity[highest] > level]], axis=0
-        )
+        new = _above(certificate, level, max(4 * A.shape[-1], (w > 1e-3).sum()))
         gap = max(certificate.excess, 0 if turn else _GRID)
         # A delicate dual needs its points on both sides of each peak.
         if certificate.excess > on_pool.excess + 10 * tolerance and not study.delicate:
-            heavy = w > 1e-6 * w.max()
-            points, w = merged(study, points[heavy], w[heavy], 1e-2)
-            points, w = polish(study, points, w, free_weights=True, tolerance=tolerance * 1e-5)
-            points, w = merged(study, points[w > 0], w[w > 0], 1e-7)
+            points, w = _polished(study, points, w, tolerance * 1e-5)
             index, new = len(pool) + np.arange(len(w)), np.vstack([points, new])
         else:
             if study.delicate and turn and w.max() > 0.01:
-                new = np.vstack(
-                    [
-                        new,
-                        around(
-                            box,
-                            merged(study, points[w > 0.01], w[w > 0.01], 1e-2)[0],
-                            certificate.excess**0.5,
-                        ),
-                    ]
-                )
+                centres = merged(study, points[w > 0.01], w[w > 0.01], 1e-2)[0]
+                new = np.vstack([new, around(box, centres, certificate.excess**0.5)])
             index, w = np.append(index, len(pool) + np.arange(len(new))), np.pad(w, (0, len(new)))
         if len(new):
             pool, A = np.vstack([pool, new]), np.concatenate([A, study.roots(new)], axis=1)
         index, found, d = _on_pool(study, A, index, w, gap, tolerance, report)
         points, w, on_pool = pool[index], found.weights, Certificate(*found[1:], pool, d)
     return best
+
+
+def _above(certificate: Certificate, level: float, most: int) -> np.ndarray:
+    highest = np.argsort(-certificate.sensitivity)[:most]
+    return np.unique(certificate.points[highest[certificate.sensitivity[highest] > level]], axis=0)
+
+
+def _polished(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
+    heavy = w > 1e-6 * w.max()
+    points, w = merged(study, points[heavy], w[heavy], 1e-2)
+    points, w = polish(study, points, w, free_weights=True, tolerance=tolerance)
+    return merged(study, points[w > 0], w[w > 0], 1e-7)

@@ -95,7 +95,7 @@ def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint
         raise DesignError(
             "constraint must be a function of the points that is 0 or more if they are allowed."
         )
-    working, leaves = np.dtype(float), [space.data.leaves[i] for i in space.data.numeric]
+    working, leaves = np.dtype(float), space.data.arrays
     types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), widened(v.dtype, working)) for v in leaves]
     nothing = jax.ShapeDtypeStruct((), working)
     found = Constraint(*trace(entries, nothing, types, 0, [fn], repairs=False), space, runs)

@@ -18,10 +18,9 @@ from fisherjax.data import read, read_weights
 from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.linalg import eigh
 from fisherjax.errors import DesignError
-from fisherjax.matrix.defects import require_covariance
 from fisherjax.matrix.delta import jacobian_at, undetermined
 from fisherjax.matrix.fisher import Fisher
-from fisherjax.matrix.inverse import Inverse, diagonal, invert, log_determinant
+from fisherjax.matrix.inverse import Inverse, diagonal, log_determinant
 from fisherjax.names import selected
 from fisherjax.precision import widened
 
@@ -124,7 +123,7 @@ def I(fn: Callable[[PyTree, PyTree], PyTree], xs: PyTree, weights: Any = None) -
         def one(root: jax.Array, row: list[jax.Array]) -> PyTree:
             return jax.tree.map(lambda v: root * v, fn(params, data.arguments(row)[1]))
 
-        rows, working = [data.leaves[i] for i in data.numeric], jnp.result_type(float)
+        rows, working = data.arrays, jnp.result_type(float)
         return jax.vmap(one)(roots, [v.astype(widened(v.dtype, working)) for v in rows])
 
     return Variance(predictions)
@@ -141,9 +140,7 @@ def _fisher(F: Any) -> Fisher:
 
 def _inverse(F: Fisher) -> Inverse:
     """Without the warning for a singular matrix, whose loss says so."""
-    inverse = invert(_fisher(F).matrix, F._rounding)
-    require_covariance(F.names, inverse)
-    return inverse
+    return _fisher(F)._record.inverse()
 
 
 @jit_if_traced(1)

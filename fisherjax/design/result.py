@@ -28,7 +28,6 @@ class Design:
             of the observations. It is None where there is no such proof: under a constraint on a
             box, and for a criterion that is not convex or does not improve with more data.
         fisher: The information of the design and of `existing`, with a leading axis of any draws.
-        checked: All the candidates, or the points of a box on which the bound was checked.
         sensitivity: At each of `checked`, what an observation is worth there, over its mean worth
             in the design. An approximate design is optimal if none is above 1.
     """
@@ -47,6 +46,7 @@ class Design:
 
     @property
     def checked(self) -> PyTree:
+        """All the candidates, or the points of a box on which the bound was checked."""
         return self._study.source.space.x(self._checked)
 
     def round(self, runs: int) -> "Design":

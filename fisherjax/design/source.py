@@ -125,7 +125,7 @@ class Source:
 def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int | None) -> Source:
     given, data = gather(model, draws.params(0), None, None, None, None), space.data
     if given.joint:
-        data = data.holding([data.leaves[i][0] for i in data.numeric])
+        data = data.holding([leaf[0] for leaf in data.arrays])
     simulation = {"key": key, "draws": 10_000 if samples is None else samples}
     rowwise = Rowwise(model, replace(given, data=data), len(draws.thetas) > 1, **simulation)
     if rowwise.is_traced:

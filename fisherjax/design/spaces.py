@@ -106,7 +106,7 @@ class Candidates:
 
     @cached_property
     def columns(self) -> list[np.ndarray]:
-        return [np.asarray(self.data.leaves[i]) for i in self.data.numeric]
+        return list(map(np.asarray, self.data.arrays))
 
     def x(self, points: np.ndarray) -> PyTree:
         """A data frame stays one, with the columns that the model does not read."""

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,65 +17,88 @@ Support = tuple[np.ndarray, np.ndarray]
 
 def minimal(study: Study, points: np.ndarray, w: np.ndarray, tolerance: float) -> Support:
     """Each change stands only if it costs no efficiency."""
-    objective, space = study.objective, study.source.space
     whole, slack = study.roots(points), 30 * max(tolerance, study.whitening.noise)
-    target = objective.exactly(study.information(whole, w)) - slack
+    target = study.objective.exactly(study.information(whole, w)) - slack
+    judge = _Judge(study, whole, target, slack, tolerance)
+    points, w = _pruned(judge, points, w)
+    if isinstance(box := study.source.space, Box):
+        points, w = _moved(judge, box, points, w) or (points, w)
+    return _independent(judge, points, w) or (points, w)
 
-    def stands(A: np.ndarray, w: np.ndarray) -> bool:
-        if not objective.exactly(M := study.information(A, w)) >= target:
+
+class _Judge(NamedTuple):
+    study: Study
+    whole: np.ndarray  # the roots of the points before any change
+    target: float
+    slack: float
+    tolerance: float
+
+    def settled(self, points: np.ndarray, w: np.ndarray) -> Support | None:
+        """These points with their best weights, if they are as good as before."""
+        study = self.study
+        A, w = study.roots(points), w / w.sum()
+        M = study.information(A, w)
+        if not study.objective.exactly(M) > self.target - 1e-2 * study.delicate:
+            return None
+        completed = replace(study, base=study.base + null_projector(M))
+        options = weigh(completed, A, w, 1e-7, self.tolerance).weights, w
+        return next(((points, each) for each in options if self._stands(A, each)), None)
+
+    def _stands(self, A: np.ndarray, w: np.ndarray) -> bool:
+        objective, M = self.study.objective, self.study.information(A, w)
+        if not objective.exactly(M) >= self.target:
             return False
-        if study.delicate:
+        if self.study.delicate:
             return True
         # A weight too small to matter for ψ may matter for the sensitivity.
         tangent = objective.tangent(M, 0)[0]
-        return bool(tangent.at(whole).max() < (w @ tangent.at(A)) * (1 + 3e-7 + slack))
+        return bool(tangent.at(self.whole).max() < (w @ tangent.at(A)) * (1 + 3e-7 + self.slack))
 
-    def settled(points: np.ndarray, w: np.ndarray) -> Support | None:
-        A, w = study.roots(points), w / w.sum()
-        M = study.information(A, w)
-        if not objective.exactly(M) > target - 1e-2 * study.delicate:
-            return None
-        completed = replace(study, base=study.base + null_projector(M))
-        options = weigh(completed, A, w, 1e-7, tolerance).weights, w
-        return next(((points, each) for each in options if stands(A, each)), None)
 
-    def pruned(points: np.ndarray, w: np.ndarray) -> Support:
-        for floor in (1e-3, 1e-5, 1e-7, 1e-9):
-            heavy = w > floor * w.max()
-            for gap in [1e-2, 1e-7][not study.delicate :] * isinstance(space, Box):
-                joined = merged(study, points[heavy], w[heavy], gap)
-                if not np.array_equal(joined[0], points[heavy]) and (found := settled(*joined)):
-                    return found
-            if heavy.all():
-                break
-            if found := settled(points[heavy], w[heavy]):
+def _pruned(judge: _Judge, points: np.ndarray, w: np.ndarray) -> Support:
+    """Without the lightest points, and on a box with neighbours merged."""
+    study = judge.study
+    gaps = [1e-2, 1e-7] if study.delicate else [1e-7]
+    for floor in (1e-3, 1e-5, 1e-7, 1e-9):
+        heavy = w > floor * w.max()
+        for gap in gaps if isinstance(study.source.space, Box) else ():
+            joined = merged(study, points[heavy], w[heavy], gap)
+            if not np.array_equal(joined[0], points[heavy]) and (found := judge.settled(*joined)):
                 return found
-        return points, w
+        if heavy.all():
+            break
+        if found := judge.settled(points[heavy], w[heavy]):
+            return found
+    return points, w
 
-    points, w = pruned(points, w)
-    if isinstance(space, Box):
-        near = merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2) if study.delicate else (points, w)
-        snapped = space.snapped(near[0], 1e-3)
-        on_anchors = (snapped[:, None] == space.anchors).any(axis=1).all()
-        if not (found := on_anchors and settled(snapped, near[1])):
-            moved, weights = polish(study, *near, free_weights=True, corner=1e-6)
-            moved, weights = moved[weights > 1e-9], weights[weights > 1e-9]
-            snapped = space.snapped(moved, 1e-4 if study.delicate else 1e-7)
-            found = settled(snapped, weights) or settled(moved, weights)
-        points, w = found or (points, w)
-    A = study.roots(points)
-    M = study.information(A, w)
+
+def _moved(judge: _Judge, box: Box, points: np.ndarray, w: np.ndarray) -> Support | None:
+    """To the anchors that they are near, or else by gradient."""
+    study = judge.study
+    if study.delicate:
+        points, w = merged(study, points[w > 1e-5], w[w > 1e-5], 1e-2)
+    snapped = box.snapped(points, 1e-3)
+    if (snapped[:, None] == box.anchors).any(axis=1).all() and (found := judge.settled(snapped, w)):
+        return found
+    points, w = polish(study, points, w, free_weights=True, corner=1e-6)
+    points, w = points[w > 1e-9], w[w > 1e-9]
+    snapped = box.snapped(points, 1e-4 if study.delicate else 1e-7)
+    return judge.settled(snapped, w) or judge.settled(points, w)
+
+
+def _independent(judge: _Judge, points: np.ndarray, w: np.ndarray) -> Support | None:
+    """Weights can move freely where the criterion is flat, and surely where the matrix stays."""
+    study = judge.study
+    M = study.information(A := study.roots(points), w)
     M += null_projector(M)
     rows = _flat(A @ np.linalg.inv(np.linalg.cholesky(M)).mT[:, None])
-    # Weights can move freely where the criterion is flat, and surely where the matrix stays.
-    for gram in [lambda: objective.tangent(M, 1e-3)[1](A)] * study.delicate + [
-        lambda: rows @ rows.T
-    ]:
-        if (fewer := _eliminated(gram(), w)).all():
+    flatness = [study.objective.tangent(M, 1e-3)[1](A)] if study.delicate else []
+    for gram in [*flatness, rows @ rows.T]:
+        if (fewer := _eliminated(gram, w)).all():
             break
-        if found := settled(points[fewer > 0], fewer[fewer > 0]):
-            return pruned(*found)
-    return points, w
+        if found := judge.settled(points[fewer > 0], fewer[fewer > 0]):
+            return _pruned(judge, *found)
+    return None
 
 
 def _flat(A: np.ndarray) -> np.ndarray:

@@ -41,6 +41,22 @@ def _in_any_item(condition: jax.Array) -> jax.Array:
 _in_any_item.def_vmap(lambda size, axes, condition: (_in_any_item(condition), False))
 
 
+def equal_groups(count: int, most: int) -> tuple[int, int]:
+    """How many groups hold `count` items, and their size. A shorter one would compile again."""
+    groups = -(-count // max(1, most))
+    return groups, -(-count // groups)
+
+
+def map_groups(f: Callable[[jax.Array], State], count: int, most: int, axis: int = 0) -> State:
+    """`f(indices)` for `most` of `count` items at a time. Its results hold them on `axis`."""
+    groups, size = equal_groups(count, most)
+    index = jnp.minimum(jnp.arange(groups * size), count - 1).reshape(groups, size)
+    found = jax.lax.map(lambda i: jax.tree.map(lambda v: jnp.moveaxis(v, axis, 0), f(i)), index)
+    return jax.tree.map(
+        lambda v: jnp.moveaxis(v.reshape(groups * size, *v.shape[2:])[:count], 0, axis), found
+    )
+
+
 def in_groups(f: Callable[..., State], most: int) -> Callable[..., State]:
     """`f`, of which a `vmap` runs `most` items at a time. A slow item then holds up few others."""
     grouped = custom_vmap(f)
@@ -50,11 +66,7 @@ def in_groups(f: Callable[..., State], most: int) -> Callable[..., State]:
         def item(i: jax.Array) -> State:
             return f(*jax.tree.map(lambda b, v: v[i] if b else v, tuple(batched), arguments))
 
-        # Equal groups: a remainder would be compiled a second time.
-        count = -(-size // most)
-        index = jnp.minimum(jnp.arange(count * -(-size // count)), size - 1).reshape(count, -1)
-        found = jax.lax.map(jax.vmap(item), index)
-        found = jax.tree.map(lambda v: v.reshape(index.size, *v.shape[2:])[:size], found)
+        found = map_groups(jax.vmap(item), size, most)
         return found, jax.tree.map(lambda _: True, found)
 
     return grouped

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from fisherjax.arrays import PyTree
 from fisherjax.compiling import jit
 from fisherjax.devices import Shards, on_cpu
+from fisherjax.engine.control import equal_groups
 from fisherjax.precision import full_products
 
 
@@ -81,8 +82,7 @@ def _sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) 
 
 
 def _loop(job: Job, shared: PyTree, rows: PyTree, n: int, most: int, offset: Any) -> PyTree:
-    count = -(-n // most)
-    size = -(-n // count)
+    count, size = equal_groups(n, most)
 
     def step(i: Any, state: PyTree) -> PyTree:
         return job.step(shared, state, _chunk(rows, n, size, i * size, n, offset))

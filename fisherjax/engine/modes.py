@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree
+from fisherjax.engine.control import map_groups
 from fisherjax.errors import DerivativeError
 
 Function = Callable[..., Any]
@@ -79,11 +80,7 @@ def over_basis(linear: Function, size: int, dtype: Any, batch: int) -> PyTree:
     """`linear` at each unit vector, `batch` of them at a time."""
     if batch >= size:
         return jax.vmap(linear)(jnp.eye(size, dtype=dtype))
-    # Equal batches: a remainder would be compiled a second time.
-    count = -(-size // batch)
-    indices = jnp.arange(count * -(-size // count)).reshape(count, -1)
-    results = jax.lax.map(lambda i: jax.vmap(linear)(jax.nn.one_hot(i, size, dtype=dtype)), indices)
-    return jax.tree.map(lambda r: r.reshape(indices.size, *r.shape[2:])[:size], results)
+    return map_groups(lambda i: jax.vmap(linear)(jax.nn.one_hot(i, size, dtype=dtype)), size, batch)
 
 
 def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:

@@ -12,6 +12,7 @@ from fisherjax import support
 from fisherjax.arrays import PyTree, frozen
 from fisherjax.errors import DataError, ModelError
 from fisherjax.geometry.metric import two_points
+from fisherjax.information.expectation.closed_form import trace_parts
 from fisherjax.information.expectation.draws import as_key
 from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.means import Tilt, mean_scores
@@ -190,11 +191,7 @@ class NoiseModel(NamedTuple):
 
 
 def noise_model(model: Gaussian, given: Given) -> NoiseModel:
-    def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
-        mean, noise = model.parts(params, *x)
-        return jnp.zeros(()), as_real(mean), *jax.tree.leaves(noise)
-
-    traced = given.trace(parts, model.sources).likelihood
+    traced = trace_parts(model, given).likelihood
     mean, noise = traced.extras
     return NoiseModel(
         mean.size, noise in traced.program.downstream([traced.theta]), noise in traced.active

@@ -116,10 +116,12 @@ class Derived(Estimates):
 
     @property
     def names(self) -> list[str]:
+        """Of the entries of the function's result: the order of every vector and matrix."""
         return list(self._layout.names)
 
     @property
     def params(self) -> PyTree:
+        """The function's result at the estimate."""
         return self._layout.unravel(self._values)
 
     def covariance(self) -> jax.Array:

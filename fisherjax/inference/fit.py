@@ -10,6 +10,7 @@ from fisherjax.inference.covariance import Cov, chosen
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.result import About, Fit, Numbers
 from fisherjax.inference.solution import Solution, solve
+from fisherjax.inference.step import Box
 from fisherjax.inference.task import read_task
 from fisherjax.matrix.defects import warn_if_singular
 from fisherjax.matrix.inverse import invert
@@ -41,7 +42,7 @@ def fit(
     Args:
         model: `loglik(params, y, x)` for one observation, or any model that `fj.observed` takes.
         start: A pytree of parameters at which the log-likelihood is finite.
-        y: The responses.
+        y: The responses, or an `fj.stream`.
         x: The covariates.
         weights: How many times each row counts.
         sampling_weights: One over each row's chance of being sampled. They imply the sandwich.
@@ -75,13 +76,11 @@ def _result(solution: Solution) -> Fit:
     xp, loglik = namespace((theta, ok)), -solution.value
     if task.prior is not None:
         loglik += expansion(task.prior, 2)(theta).value
-    low, high = theta <= box.lo, theta >= box.hi
-    lo, hi = map(task.free, task.bounds)
-    values = subset.filled(xp.where(low, lo, xp.where(high, hi, theta)))
+    values = subset.filled(box.landed(theta, Box(*map(task.free, task.bounds))))
     values, loglik, curvature = (
         nan_unless(ok, v) for v in (values, loglik, solution.curvature[:p, :p])
     )
-    count, on_bound = xp.asarray(task.count, theta.dtype), (ok & (low | high))[:p]
+    count, on_bound = xp.asarray(task.count, theta.dtype), (ok & box.touches(theta))[:p]
     numbers = Numbers(
         values, loglik, count, ok, on_bound, curvature, None, None, task.bounds, task.checksum
     )

@@ -15,6 +15,7 @@ from fisherjax.errors import InferenceError
 from fisherjax.inference.covariance import sandwich
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.result import Fit
+from fisherjax.inference.step import Box
 from fisherjax.information.observed import information
 from fisherjax.matrix.delta import linearise
 from fisherjax.matrix.inverse import diagonal, invert
@@ -24,7 +25,14 @@ from fisherjax.names import by_name
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class ChiSquared:
-    """A test whose statistic has a chi-squared distribution under the null, in large samples."""
+    """A test whose statistic has a chi-squared distribution under the null, in large samples.
+
+    Attributes:
+        statistic: Its value.
+        df: The degrees of freedom.
+        pvalue: The chance of a larger value under the null.
+        name: Of the test, with the covariance that it used.
+    """
 
     statistic: Any
     df: Any
@@ -119,7 +127,7 @@ def require_plain(result: Fit, purpose: str) -> Any:
 
 
 def _is_interior(values: Array, tested: np.ndarray, *bounds: Any) -> Any:
-    edge = tested & reduce(or_, ((values <= lo) | (values >= hi) for lo, hi in bounds))
+    edge = tested & reduce(or_, (Box(*ends).touches(values) for ends in bounds))
     return require(
         ~edge.any(axis=-1),
         "The null puts a parameter on its bound, where the statistic is not chi-squared. For one "

@@ -25,12 +25,11 @@ def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
         if task.no_hessian:
             raise task.no_hessian
         objective, box, smooth = at
-        low, high = theta <= box.lo, theta >= box.hi
-        free = ~(low | high)
+        free, around = ~box.touches(theta), box
         inverse = invert(jnp.where(free & free[:, None], objective(theta).matrix, 0)).generalised
 
         def step(objective: Objective, box: Box, _: Any) -> jax.Array:
-            held = jnp.where(low, box.lo, jnp.where(high, box.hi, theta))
+            held = around.landed(theta, box)
             # At a kink, the gradient may not depend on the data at all.
             anything = sum(
                 v.real.sum()

@@ -75,7 +75,7 @@ def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Sear
     failed = new.fails_after(here)
     ratio = xp.where(failed | ~(tried.gain > 0), -np.inf, gain / tried.gain)
     # On a bound, a function may be all rounding error: in its value, or only in its curvature.
-    lands = (tried.theta <= box.lo) | (tried.theta >= box.hi)
+    lands = box.touches(tried.theta)
     ratio = xp.where((lands & (step != 0)).any() & (ratio > 10), 0, ratio)
     new, taken = _tamed(new, lands & (box.lo < box.hi), search.metric), ratio > 1e-4
     theta, here = either(taken, (tried.theta, new), (theta, here))

@@ -28,7 +28,7 @@ def probed(
     """`found`, with its status corrected. If that is `FLAT`, theta is a better point."""
     theta, at = found.theta, found.at
     xp, eps = namespace(found), float(np.finfo(theta.dtype).eps)
-    unit, inside = observation_size(at, effort), (theta > box.lo) & (theta < box.hi)
+    unit, inside = observation_size(at, effort), ~box.touches(theta)
     units = xp.sqrt(abs(xp.diagonal(at.matrix)) / unit)
     free = inside & (units > 0)
     units = xp.where(free, units, 1)
@@ -44,11 +44,7 @@ def probed(
         theta.dtype
     )
     # A parameter on a bound may rightly leave others without effect.
-    applies = (
-        (found.status == Status.CONVERGED)
-        & (effort.enough == 0)
-        & (inside | (box.lo >= box.hi)).all()
-    )
+    applies = (found.status == Status.CONVERGED) & (effort.enough == 0) & box.is_clear(theta)
     is_flat, is_faint = ~(solve_positive(matrix, units)[1] > eps**0.4), sizes.min() < 1e-2
 
     def look() -> Outcome:

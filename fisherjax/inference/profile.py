@@ -24,7 +24,7 @@ def profile_intervals(
     if is_traced((solution.theta, solution.ok)) or inside_jit():
         raise InferenceError("Profile intervals cannot be found under jit, vmap or grad.")
     z, box, theta = quantile(level), solution.search.box, np.asarray(solution.theta)
-    inside = (theta > box.lo) & (theta < box.hi)
+    inside = ~box.touches(theta)
     inverse = invert(np.where(inside & inside[:, None], solution.curvature, 0))
     V, ends = np.asarray(inverse.generalised), []
     with progress_line("profile", progress) as show, np.errstate(all="ignore"):

@@ -143,7 +143,7 @@ def _checked(
     information = per_observation(problem, at.matrix)
     absent = find_cancelled(problem, 1, information, lambda: sample(problem, 16))
     wrong, box = held.any(), frozen(task.box)
-    inside = (found.theta > box.lo) & (found.theta < box.hi)
+    inside = ~box.touches(found.theta)
     if absent is not None:
         matrix, information = without(matrix, information, absent)
         # One that cancels only here is where the function has lost its digits.

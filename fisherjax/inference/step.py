@@ -16,6 +16,18 @@ class Box(NamedTuple):
     lo: Any
     hi: Any
 
+    def touches(self, theta: Array) -> Array:
+        return (theta <= self.lo) | (theta >= self.hi)
+
+    def landed(self, theta: Array, ends: "Box") -> Array:
+        """With each parameter that touches a bound moved to that one of `ends`."""
+        xp = namespace((self, theta, ends))
+        return xp.where(theta <= self.lo, ends.lo, xp.where(theta >= self.hi, ends.hi, theta))
+
+    def is_clear(self, theta: Array) -> Any:
+        """Whether no parameter is on a bound, but those that are held."""
+        return (~self.touches(theta) | (self.lo >= self.hi)).all()
+
     def blocks(self, theta: Array, direction: Array) -> Array:
         ends = ((theta <= self.lo) & (direction < 0)) | ((theta >= self.hi) & (direction > 0))
         return ends | (self.lo >= self.hi)

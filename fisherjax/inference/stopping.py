@@ -99,8 +99,7 @@ def verdict(
     # Stop before rounding makes the end of a slope look like a minimum.
     nothing_left = (decrement > here.magnitude / 10) & (here.magnitude < eps**0.6 * effort.weight)
     levelled = (decrement < eps**0.55 * unit + eps**0.625 * here.magnitude) | nothing_left
-    inside = ((theta > box.lo) & (theta < box.hi)) | (box.lo >= box.hi)
-    on_plateau = vanished(here, trend).any() & inside.all() & effort.smooth
+    on_plateau = vanished(here, trend).any() & box.is_clear(theta) & effort.smooth
     soars = (natural_units(here) > trend.first * eps**-0.4).any()
     verdicts = {
         Status.DIVERGING: (levelled & (trend.drift >= 4))

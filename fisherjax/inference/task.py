@@ -37,13 +37,17 @@ class Task:
 
     model: Model
     given: Given
-    subset: Subset
     weights: Any  # of both kinds together, or None
     sampling: Any  # the sampling weights alone, or None
     log_prior: Callable[..., Any] | None
     bounds: Box  # of all parameters
     max_steps: int
     inputs: dict[str, PyTree]  # as the user passed them
+
+    @property
+    def subset(self) -> Subset:
+        assert isinstance(self.given.layout, Subset)
+        return self.given.layout
 
     @cached_property
     def problem(self) -> Problem:
@@ -168,7 +172,7 @@ class Task:
         """The task with no parameter fixed, starting from this point of the restricted one."""
         whole = self.subset.filled(theta)
         subset = Subset(self.subset.whole, np.ones(len(whole), bool), whole)
-        return replace(self, given=replace(self.given, theta=whole, layout=subset), subset=subset)
+        return replace(self, given=replace(self.given, theta=whole, layout=subset))
 
     def starts(self, others: Any) -> Array:
         """(starts, free parameters)."""
@@ -225,7 +229,7 @@ def read_task(
         raise ParameterError(
             f"{listing([*compress(names, outside)])} is fixed outside its bounds. Drop one."
         )
-    return Task(model, given, subset, weights, sampling, prior, box, int(max_steps), inputs)
+    return Task(model, given, weights, sampling, prior, box, int(max_steps), inputs)
 
 
 def _read_bounds(bounds: Any, names: tuple[str, ...], dtype: np.dtype) -> Box:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -155,6 +156,11 @@ class Given:
     joint: bool
     feed: Feed | None = None  # if there is one, the rest describes one of its rows
 
+    @property
+    def params(self) -> PyTree:
+        """To close over. Inside a trace, they are not those in which derivatives are taken."""
+        return self.layout.unravel(jnp.asarray(self.theta))
+
     def trace(
         self,
         fn: Callable[..., Any],
@@ -164,7 +170,7 @@ class Given:
     ) -> Problem:
         """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows."""
         data, working, skip = self.data, self.theta.dtype, len(unseen)
-        leaves = [data.leaves[i] for i in data.numeric]
+        leaves = data.arrays
 
         def flat(theta: jax.Array, *values: jax.Array) -> Any:
             y, *x = data.arguments(values[skip:])

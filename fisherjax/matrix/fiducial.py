@@ -40,6 +40,11 @@ class Fiducial:
     def all_names(self) -> tuple[str, ...]:
         return self.names + self.dropped
 
+    @property
+    def latex(self) -> dict[str, str]:
+        labels = dict(self.labels)
+        return {name: labels[name] for name in self.names if name in labels}
+
     def shaped(self, vector: Array) -> PyTree:
         """`vector`, which is in the order of `names`, in the shape of the parameters."""
         if self.layout is None or self.dropped:

@@ -1,7 +1,7 @@
 """A Fisher matrix with named parameters."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from numbers import Real
@@ -15,16 +15,16 @@ from jax.typing import DTypeLike
 from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix import planning
-from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
+from fisherjax.matrix.defects import directions, warn_if_singular
 from fisherjax.matrix.delta import jacobian_at
-from fisherjax.matrix.entries import symmetric
-from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
-from fisherjax.matrix.inverse import Inverse, invert
+from fisherjax.matrix.fiducial import Fiducial
+from fisherjax.matrix.files import formats
+from fisherjax.matrix.inverse import Inverse
+from fisherjax.matrix.record import Record, added, described, from_covariance, multiplied, recorded
 from fisherjax.matrix.reduction import Reduced, marginalised, transformed
-from fisherjax.matrix.table import data_frame, simulation_note, singular_note, table
+from fisherjax.matrix.table import data_frame
 from fisherjax.names import by_name, selected
-from fisherjax.parameters import Layout, Subset, require_distinct
-from fisherjax.precision import working_dtype
+from fisherjax.parameters import Layout, Subset
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +50,7 @@ class Fisher:
     _matrix: jax.Array
     _at: Fiducial
     _mc_error: jax.Array | None
-    _rounding: float  # of the coarsest numbers that went into the matrix, which decides its rank
+    _rounding: float
     __pandas_priority__ = 5000
     __array_ufunc__ = None  # so that NumPy leaves `np.float64(2) * F` to us
 
@@ -63,32 +63,14 @@ class Fisher:
         labels: Mapping[str, str] | None = None,
         dtype: DTypeLike | None = None,
     ) -> "Fisher":
-        working = working_dtype(dtype)
-        listed = isinstance(names, Iterable) and not isinstance(names, str | Set)
-        if not (listed and all(isinstance(name, str) for name in names)):
-            raise ParameterError(f"names must be a list of strings, but got {names!r}.")
-        names = tuple(map(str, names))
-        require_distinct(names)
-        matrix, rounding = symmetric(matrix, names, working)
-        at = fiducial(params, names, working, matrix.shape[:-2])
-        return assembled(matrix, at.labelled(labels), rounding)
+        return assembled(*recorded(matrix, names, params, labels, dtype))
 
     @classmethod
     def from_covariance(
         cls, covariance: Any, names: Sequence[str], params: PyTree = None, **options: Any
     ) -> "Fisher":
         """The information of a correlated prior, or of a chain. The arguments are the class's."""
-        given = cls(covariance, names, params, **options)
-        inverse = invert(given._matrix, given._rounding)
-        ok = ~(inverse.indefinite | inverse.undetermined.any(axis=-1))
-        if not is_traced(ok) and not ok.all():
-            raise MatrixError(
-                "The covariance is not positive definite. Drop parameters that have no variance or "
-                "are combinations of others, and check that it was printed with enough digits."
-            )
-        return assembled(
-            nan_unless(ok[..., None, None], inverse.generalised), given._at, given._rounding
-        )
+        return assembled(*from_covariance(recorded(covariance, names, params, **options)))
 
     def tree_flatten(self) -> tuple[Children, float]:
         return (self._matrix, self._at, self._mc_error), self._rounding
@@ -107,12 +89,17 @@ class Fisher:
         raise AttributeError("A Fisher is immutable. Make a new one with fj.Fisher.")
 
     @property
+    def _record(self) -> Record:
+        return Record(self._matrix, self._at, self._rounding, self._mc_error)
+
+    @property
     def matrix(self) -> jax.Array:
         """The information, with rows and columns in the order of `names`."""
         return self._matrix
 
     @property
     def names(self) -> list[str]:
+        """One for each row of `matrix`."""
         return list(self._at.names)
 
     @property
@@ -123,8 +110,7 @@ class Fisher:
     @property
     def labels(self) -> dict[str, str]:
         """LaTeX for those of `names` that have any."""
-        labels = dict(self._at.labels)
-        return {name: labels[name] for name in self._at.names if name in labels}
+        return self._at.latex
 
     @property
     def mc_error(self) -> jax.Array | None:
@@ -164,9 +150,7 @@ class Fisher:
                 "degeneracies() returns a list whose length depends on the values. Call it outside "
                 "jit, vmap and grad; inside them, stderr() is inf for undetermined parameters."
             )
-        inverse = invert(self._matrix, self._rounding)
-        require_covariance(self._at.names, inverse)
-        return directions(self._at.names, inverse)
+        return directions(self._at.names, self._record.inverse())
 
     def with_prior(self, stderr: Mapping[str, Any]) -> "Fisher":
         """With independent Gaussian priors, as standard deviations by name. `inf` adds none."""
@@ -222,7 +206,7 @@ class Fisher:
 
     def _reduced(self, found: Reduced, at: Fiducial) -> "Fisher":
         if not is_traced(found) and not np.isfinite(found.matrix).all():
-            require_covariance(self._at.names, invert(self._matrix, self._rounding))
+            self._record.inverse()  # which says why
         W, error = abs(frozen(found.steps)), self._mc_error
         return assembled(
             found.matrix, at, self._rounding, None if error is None else W.mT @ error @ W
@@ -288,8 +272,7 @@ class Fisher:
             names = self._at.names
             vector, named = by_name("null", null, names, np.zeros(len(names), self._matrix.dtype))
             F, values = self.marginal(list(compress(names, named))), vector[named]  # type: ignore[assignment]
-        inverse = invert(F._matrix, F._rounding)
-        require_covariance(F._at.names, inverse)
+        inverse = F._record.inverse()
         return planning.noncentrality(on_host(F._matrix), inverse, F._at, values), len(F._at.names)
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -303,14 +286,10 @@ class Fisher:
 
         An existing file is replaced in one step, or not at all.
         """
-        from fisherjax.files.formats import save  # the formats are built on this class
-
-        save(self, path)
+        formats.save(self._record, path)
 
     def _inverse(self) -> Inverse:
-        inverse = invert(self._matrix, self._rounding)
-        require_covariance(self._at.names, inverse)
-        warn_if_singular(self._at.names, inverse)
+        warn_if_singular(self._at.names, inverse := self._record.inverse())
         return inverse
 
     def __add__(self, other: "Fisher | int") -> "Fisher":
@@ -323,15 +302,7 @@ class Fisher:
             )
         if not isinstance(other, Fisher):
             return NotImplemented
-        _require_one_batch(self._matrix.shape[:-2], other._matrix.shape[:-2])
-        at, agree = merge(self._at, other._at)
-        own, others = (sources(f._at.names, at.names) for f in (self, other))
-        total = _aligned_sum(self._matrix, own, other._matrix, others, agree)
-        error = None
-        if self._mc_error is not None or other._mc_error is not None:
-            a, b = (0 * f._matrix if f._mc_error is None else f._mc_error for f in (self, other))
-            error = _aligned_sum(a, own, b, others, agree)
-        return assembled(total, at, max(self._rounding, other._rounding), error)
+        return assembled(*added(self._record, other._record))
 
     __radd__ = __add__
 
@@ -340,12 +311,7 @@ class Fisher:
         real_array = isinstance(n, np.ndarray | jax.Array) and not jnp.iscomplexobj(n)
         if not (real_array or isinstance(n, Real)):
             return NotImplemented
-        factor: Any = n if is_traced(n) else np.asarray(n, float)
-        if not is_traced(n) and not np.all((factor >= 0) & (factor < np.inf)):
-            raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
-        _require_one_batch(self._matrix.shape[:-2], factor.shape)
-        error = None if self._mc_error is None else _multiple(self._mc_error, factor)
-        return assembled(_multiple(self._matrix, factor), self._at, self._rounding, error)
+        return assembled(*multiplied(self._record, n))
 
     __rmul__ = __mul__
 
@@ -356,19 +322,20 @@ class Fisher:
             return f"{title}: {listing(names)}"
         if self._matrix.ndim != 2:
             return f"{title}, in a batch of shape {self._matrix.shape[:-2]}: {listing(names)}"
-        inverse = invert(self._matrix, self._rounding)
-        columns = {}
-        if not self._at.missing.issuperset(names):
-            missing = [name in self._at.missing for name in names]
-            columns["value"] = np.where(missing, np.nan, self._at.of(names))
-        try:
-            require_covariance(names, inverse)
-        except MatrixError as error:
-            return "\n".join([title, table(names, columns), str(error)])
-        notes = [singular_note(directions(names, inverse))] if inverse.undetermined.any() else []
-        if self._mc_error is not None:
-            notes.append(simulation_note(np.asarray(self._matrix), np.asarray(self._mc_error)))
-        return "\n".join([title, table(names, columns | {"stderr": inverse.stderr()}), *notes])
+        return f"{title}\n{described(self._record)}"
+
+
+def load(path: str | os.PathLike[str]) -> Fisher:
+    """The `Fisher` in a file of up to 256 MB.
+
+    Args:
+        path: Ending in `.json` (our own), `.txt` (CosmicFish or Euclid, with any `.paramnames`
+            beside it), `.covmat` (a CosmoMC or Cobaya covariance) or `.csv` (a labelled matrix).
+
+    Raises:
+        FileError: If the contents are not such a matrix. It names the line and the cause.
+    """
+    return assembled(*formats.load(path))
 
 
 def evaluated_at(
@@ -391,27 +358,3 @@ def assembled(matrix: Any, at: Fiducial, rounding: float, mc_error: Any = None) 
     values = namespace(at.values).broadcast_to(at.values, shape)
     matrix, values, mc_error = jax.device_put((matrix, values, mc_error))
     return Fisher.tree_unflatten(rounding, (matrix, replace(at, values=values), mc_error))
-
-
-def _require_one_batch(*shapes: tuple[int, ...]) -> None:
-    try:
-        np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise MatrixError(
-            f"The batch shapes {listing(shapes)} do not broadcast. Use batches of one length."
-        ) from None
-
-
-def _aligned_sum(a: Array, from_a: Array, b: Array, from_b: Array, agree: Array) -> Array:
-    def spread(matrix: Array, index: Array) -> Array:
-        if np.array_equal(index, np.arange(matrix.shape[-1])):
-            return on_host(matrix)
-        padded = namespace(matrix).pad(matrix, [(0, 0)] * (matrix.ndim - 2) + [(0, 1)] * 2)
-        return padded.take(index, axis=-2).take(index, axis=-1)
-
-    return nan_unless(agree[..., None, None], spread(a, from_a) + spread(b, from_b))
-
-
-def _multiple(matrix: Array, n: Any) -> Array:
-    n = namespace(n).asarray(n, matrix.dtype)[..., None, None]
-    return nan_unless(n >= 0, n * on_host(matrix))

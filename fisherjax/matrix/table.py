@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.errors import listing
+from fisherjax.errors import listing, missing_extra
 
 _MOST_ROWS = 40
 
@@ -58,7 +58,7 @@ def data_frame(data: Any, index: Sequence[str], columns: list[str] | None = None
     try:
         import pandas as pd
     except ImportError as error:
-        raise ImportError("to_pandas needs pandas: pip install pandas") from error
+        raise missing_extra("to_pandas", "pandas", "pandas") from error
     return pd.DataFrame(data, pd.Index(index, name="parameter"), columns)
 
 

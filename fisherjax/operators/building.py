@@ -9,6 +9,7 @@ import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced, namespace
 from fisherjax.devices import shards_of
+from fisherjax.engine.control import equal_groups
 from fisherjax.engine.program import total_size
 from fisherjax.errors import DataError, ModelError, ParameterError, RegularityError
 from fisherjax.information.checks import constant, disagrees, find_kinks, sample
@@ -135,8 +136,7 @@ def _chunks(problem: Problem, form: Form) -> Chunks:
     )
     if isinstance(form.job, Integral) and not has_many_classes(form.job.integrand):
         work += form.job.integrand.numbers
-    count = -(-n // int(np.clip(_KEPT // max(work, 1), 1, n)))
-    size, xp = -(-n // count), namespace(weights)
+    (count, size), xp = equal_groups(n, _KEPT // max(work, 1)), namespace(weights)
     shape, index = () if form.job else body.value.shape, np.arange(count * size)
     if weights is not None or count * size > n:
         weights = np.ones(n) if weights is None else weights

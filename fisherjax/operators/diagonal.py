@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.compiling import jit
+from fisherjax.engine.control import equal_groups
 from fisherjax.engine.modes import over_basis
 from fisherjax.engine.program import Op, Program, Var, split_like, total_size
 from fisherjax.information.expectation.job import Point
@@ -81,8 +82,7 @@ def _of_chunk(form: Form, observed: bool, point: Point, weights: jax.Array) -> l
         v.piece for v in layers
     )
     columns = _COLUMNS if observed else total_size(form.varying)
-    batches = -(-n // int(np.clip(_NUMBERS // (columns * (width + columns)), 1, n)))
-    size = -(-n // batches)
+    batches, size = equal_groups(n, _NUMBERS // (columns * (width + columns)))
     data = [jnp.resize(leaf, (batches, size, *leaf.shape[1:])) for leaf in point.data]
     weights = jnp.pad(weights, [(0, batches * size - n)] + [(0, 0)] * (weights.ndim - 1))
     at = Chunks(point.theta, point.consts, data, weights.reshape(batches, size, *weights.shape[1:]))

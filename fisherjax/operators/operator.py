@@ -41,12 +41,14 @@ class Operator:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """Of the matrix that it stands for."""
         return (self._at.theta.size,) * 2
 
     def __repr__(self) -> str:
         return f"Operator of the {self.kind} information in {self.shape[0]:,} parameters"
 
     def __matmul__(self, v: PyTree) -> PyTree:
+        """The product with a pytree like `params`."""
         leaves, layout = self._read(v)
         return layout.holding(_apply(self, leaves))
 

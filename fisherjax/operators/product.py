@@ -11,8 +11,7 @@ from fisherjax.compiling import jit
 from fisherjax.data import valid_weights
 from fisherjax.engine.differences import Line
 from fisherjax.engine.passes import Flags
-from fisherjax.engine.program import Program
-from fisherjax.information.expectation.job import Point
+from fisherjax.information.expectation.job import Point, tested
 from fisherjax.operators.form import Form
 from fisherjax.precision import full_products
 
@@ -47,11 +46,6 @@ def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> 
         values = outputs(form, list(pieces), consts, data, n)
         return values[:count], values
 
-    def test(program: Program, values: list[jax.Array]) -> jax.Array:
-        part = program.part((*form.outputs, *program.inputs), program.outputs)
-        found = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=n)
-        return found(values, data) & weights.reshape(n, -1).any(axis=1)
-
     modes, F, refused = body.modes(1 + observed), None, jnp.zeros(n, bool)
     push: Any
     if observed:
@@ -66,9 +60,13 @@ def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> 
         probe = form.cut(Line(theta, [], jnp.where(theta == 0, 1, theta)).direction)
         head = form.head(values, point, tangent(probe))
         push = jax.linearize(lambda pieces: head.columns(tangent(pieces)), pieces)[1]
-        F, refused = head.weighted(weights), head.refused & weights.reshape(n, -1).any(axis=1)
-    failed = test(body.faulty, values).any() | ~valid_weights(weights).all()
-    return Linearised(push, F, Flags(failed, test(body.doubtful, values).any(), refused.any()))
+        F, refused = head.weighted(weights), head.refused
+    faulty, doubtful = (
+        tested(p, form.outputs, values, point) for p in (body.faulty, body.doubtful)
+    )
+    counts = weights.reshape(n, -1).any(axis=1)
+    flags = Flags(*((rows & counts).any() for rows in (faulty, doubtful, refused)))
+    return Linearised(push, F, flags.including(~valid_weights(weights)))
 
 
 def _first(f: Any, pieces: list[jax.Array]) -> list[jax.Array]:

@@ -1,9 +1,11 @@
 """Figures for forecasts and fits. Each function takes and returns Matplotlib axes or a figure."""
 
+from fisherjax.errors import missing_extra
+
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
-    raise ImportError("fj.plot needs Matplotlib: pip install matplotlib") from error
+    raise missing_extra("fj.plot", "matplotlib", "plot") from error
 
 from fisherjax.plot.likelihood import profile, scores, surface
 from fisherjax.plot.sensitivity import design

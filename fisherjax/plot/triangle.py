@@ -13,7 +13,6 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from fisherjax.errors import MatrixError, ParameterError
 from fisherjax.inference.result import Fit
-from fisherjax.matrix.defects import require_covariance, warn_if_singular
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.matrix.inverse import invert
 from fisherjax.names import selected
@@ -117,9 +116,7 @@ def _shown(fishers: list[Fisher], names: str | Sequence[str] | None) -> list[str
 
 def _forecast(F: Fisher, shown: list[str], colour: str) -> _Forecast:
     F = F.marginal([name for name in shown if name in F.names])
-    inverse, values = invert(F.matrix, F._rounding), np.asarray(F._at.values).tolist()
-    require_covariance(F.names, inverse)
-    warn_if_singular(F.names, inverse)
+    inverse, values = F._inverse(), np.asarray(F._at.values).tolist()
     known = {name: v for name, v in zip(F.names, values, strict=False) if name not in F._at.missing}
     return _Forecast(F, dict(zip(F.names, inverse.stderr().tolist(), strict=True)), known, colour)
 

@@ -70,7 +70,7 @@ def bias(
 def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
     def mean_loglik(params: PyTree, _: None, *x: PyTree) -> jax.Array:
         own = model.parts(params, *x)
-        true = truth.parts(given.layout.unravel(jnp.asarray(given.theta)), *x)
+        true = truth.parts(given.params, *x)
         if as_real(own[0]).shape != as_real(true[0]).shape:
             raise ModelError(
                 f"The means differ in type or in shape: {own[0].shape}, {true[0].shape}."
@@ -87,20 +87,26 @@ def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
 def _by_integration(model: Model, truth: Model, given: Given, x: PyTree, weights: Any) -> Array:
     """The density of `truth`, tilted so that its scores are 1 and those of `model`."""
 
-    def at() -> PyTree:
-        return given.layout.unravel(jnp.asarray(given.theta))
-
     def where(*x: PyTree) -> support.Support:
         for each in (truth, model):
-            if found := support.real if isinstance(each, Gaussian) else each.support_at(at(), *x):
+            if (
+                found := support.real
+                if isinstance(each, Gaussian)
+                else each.support_at(given.params, *x)
+            ):
                 return found
         raise ModelError(_NEEDS)
 
     def tilted(moved: PyTree, y: jax.Array, *x: PyTree) -> jax.Array:
-        own, log = model.terms(given.layout.unravel(moved[1]), y, *x), truth.terms(at(), y, *x)
+        own, log = (
+            model.terms(given.layout.unravel(moved[1]), y, *x),
+            truth.terms(given.params, y, *x),
+        )
         if own.shape != log.shape:
             raise ModelError(_NEEDS)
-        return jnp.where(log == -jnp.inf, log, log + (own - model.terms(at(), y, *x)) + moved[0])
+        return jnp.where(
+            log == -jnp.inf, log, log + (own - model.terms(given.params, y, *x)) + moved[0]
+        )
 
     tilt = Tilt(tilted, where, None, truth.normalized, (*model.sources, *truth.sources))
     try:

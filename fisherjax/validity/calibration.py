@@ -1,7 +1,8 @@
 """How an estimator really behaves, by simulation, against what the Fisher matrix promises."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, inside_jit, is_traced
+from fisherjax.arrays import Array, PyTree, inside_jit, is_traced
 from fisherjax.batching import batch
 from fisherjax.errors import (
     DataError,
@@ -101,75 +102,66 @@ def calibrate(
     model, z = as_model(model), quantile(level)
     given = gather(model, params, None, x, None, None)
     rows = _count_rows(given, x, n, draws)
-    simulate, arguments = (
-        _simulator(model, given, rows),
-        given.data.arguments([given.data.leaves[i] for i in given.data.numeric])[1:],
-    )
-    keys, free = split_key(key, draws), list(given.layout.names)
-    F, bound, irregular = None, np.full(len(given.theta), np.nan), ""
+    simulate, F, irregular = _simulator(model, given, rows), None, ""
+    keys = split_key(key, draws)
     try:
         F = expected(model, params, x, key=jax.random.fold_in(key, 1)) * (rows / given.n)
-        bound = np.asarray(F._inverse().stderr())
     except RegularityError as error:
         irregular = f"There is no Cramér–Rao bound. {error}"
+    names = given.layout.names
+    is_free = np.ones(len(names), bool)  # which the trace of a fit corrects
 
-    def one(key: jax.Array) -> tuple[Any, Any]:
-        y, truth = simulate(key), given.layout.unravel(jnp.asarray(given.theta))
-        if estimator is None:
-            found = fit(model, truth, y, x)
-        else:
-            own = jax.tree.map(
-                lambda v: jnp.asarray(v) if isinstance(v, np.ndarray) else v, arguments
-            )
-            found = attempt(
-                "estimator", "estimator(y, x)" if own else "estimator(y)", estimator, y, *own
-            )
-        free[:] = found.names if isinstance(found, Fit) else free
-        estimate, layout = ravel(found.params if isinstance(found, Fit) else found, bound.dtype)
-        if layout.names != given.layout.names and not len(estimate) == len(bound) == 1:
-            raise ModelError(
-                f"The estimator returned {listing(layout.names)}, but params holds "
-                f"{listing(given.layout.names)}. Return a pytree like params."
-            )
-        return estimate, ravel(found.stderr(), bound.dtype)[0] if isinstance(found, Fit) else bound
+    def one(key: jax.Array) -> tuple[Array, Array | None]:
+        y = simulate(key)
+        found = fit(model, given.params, y, x) if estimator is None else _own(estimator, given, y)
+        if not isinstance(found, Fit):
+            return _as_theta(found, given), None
+        is_free[:] = np.isin(names, found.names) | (len(names) == 1)
+        return _as_theta(found.params, given), _as_theta(found.stderr(), given)
 
-    estimates, errors = map(np.asarray, batch(one, keys, progress=progress))
+    estimates, errors = jax.device_get(batch(one, keys, progress=progress))
     kept = np.isfinite(estimates).all(axis=1)
     if kept.sum() < 2:
         raise FitError(
             f"Only {kept.sum()} of the {draws:,} draws gave an estimate. Use more rows, or an "
             "estimator with bounds or a prior. Without x, pass n."
         )
-    is_free = np.isin(given.layout.names, free) | (len(bound) == 1)
-    if F is not None and not is_free.all():  # the fit knows the others, and so must its bound
-        known = F.fix([name for name in F.names if name not in free])
-        bound = np.full(len(bound), np.nan)
-        bound[is_free] = known._inverse().stderr()
+    bound = np.full(len(names), np.nan)
+    if F is not None:  # a fit knows its fixed parameters, and so must its bound
+        bound[is_free] = F.fix([*compress(names, ~is_free)])._inverse().stderr()
+    misses = np.where(is_free, estimates[kept] - given.theta, np.nan)
+    reach = np.where(is_free, z * (bound[None] if errors is None else errors[kept]), np.nan)
     with np.errstate(all="ignore"):
-        misses, reach = (
-            np.where(is_free, v[kept], np.nan) for v in (estimates - given.theta, z * errors)
-        )
         values, noise = _figures(misses, reach, bound)
-    columns: dict[str, Any] = {}
-    for name, value, own in zip(Figures._fields, values, noise, strict=True):
-        columns |= {name: _rounded(value, own), "±" + " " * len(columns): _rounded(own, own)}
-    failed = int((~kept).sum())
-    lines = [
+
+    failed, shaped = int((~kept).sum()), given.layout.unravel
+    report = (
         f"{draws:,} data sets, of which {failed:,} gave no estimate. Intervals are at "
-        f"{100 * level:g}%."
-    ]
-    report = "\n".join(
-        [*lines, table(given.layout.names, columns | {"bound": bound}), irregular]
-    ).rstrip()
-    shaped = given.layout.unravel
+        f"{100 * level:g}%.\n{_table(names, values, noise, bound)}\n{irregular}"
+    )
     return Calibration(
-        *map(shaped, values),
-        Figures(*map(shaped, noise)),
-        shaped(bound),
-        failed,
-        shaped(estimates),
-        report,
-    )  # type: ignore[call-arg]
+        **Figures(*map(shaped, values))._asdict(),
+        mc_error=Figures(*map(shaped, noise)),
+        bound=shaped(bound),
+        failed=failed,
+        estimates=shaped(estimates),
+        _report=report.rstrip(),
+    )
+
+
+def _own(estimator: Callable[..., Any], given: Given, y: PyTree) -> Any:
+    x = given.data.arguments(list(map(jnp.asarray, given.data.arrays)))[1:]
+    return attempt("estimator", "estimator(y, x)" if x else "estimator(y)", estimator, y, *x)
+
+
+def _as_theta(estimate: PyTree, given: Given) -> Array:
+    theta, layout = ravel(estimate, given.theta.dtype)
+    if layout.names != given.layout.names and not len(theta) == len(given.theta) == 1:
+        raise ModelError(
+            f"The estimator returned {listing(layout.names)}, but params holds "
+            f"{listing(given.layout.names)}. Return a pytree like params."
+        )
+    return theta
 
 
 def _count_rows(given: Given, x: PyTree, n: int | None, draws: int) -> int:
@@ -196,9 +188,7 @@ def _simulator(model: Model, given: Given, rows: int) -> Callable[[jax.Array], P
         return lambda key: cells.draw(key).astype(kind)
 
     def one(key: jax.Array, row: list[Any]) -> PyTree:
-        return model.draw(
-            key, given.layout.unravel(jnp.asarray(given.theta)), *data.arguments(row)[1:]
-        )
+        return model.draw(key, given.params, *data.arguments(row)[1:])
 
     def simulate(key: jax.Array) -> PyTree:
         leaves = [jnp.asarray(v := data.leaves[i], widened(v.dtype, working)) for i in data.numeric]
@@ -216,12 +206,16 @@ def _figures(errors: np.ndarray, reach: np.ndarray, bound: np.ndarray) -> tuple[
     covered = np.where(np.isnan(reach).all(axis=0), np.nan, (abs(errors) <= reach).mean(axis=0))
     shrunk = (covered * count + 1) / (count + 2)  # so that no misses do not mean no error
     efficiency, stderr = bound**2 / variance, variance**0.5
-    return Figures(errors.mean(axis=0), stderr, covered, efficiency), Figures(
-        stderr / count**0.5,
-        stderr * share / 2,
-        np.sqrt(shrunk * (1 - shrunk) / count),
-        efficiency * share,
-    )
+    coverage_error = np.sqrt(shrunk * (1 - shrunk) / count)
+    noise = Figures(stderr / count**0.5, stderr * share / 2, coverage_error, efficiency * share)
+    return Figures(errors.mean(axis=0), stderr, covered, efficiency), noise
+
+
+def _table(names: Sequence[str], values: Figures, noise: Figures, bound: np.ndarray) -> str:
+    columns: dict[str, Any] = {}
+    for name, value, own in zip(Figures._fields, values, noise, strict=True):
+        columns |= {name: _rounded(value, own), "±" + " " * len(columns): _rounded(own, own)}
+    return table(names, columns | {"bound": bound})
 
 
 def _rounded(values: np.ndarray, errors: np.ndarray) -> list[float]:

@@ -47,6 +47,7 @@ class Check:
 
     @property
     def ok(self) -> bool:
+        """Whether the model is regular."""
         return not self.reason
 
     def __bool__(self) -> bool:

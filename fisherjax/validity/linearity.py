@@ -46,6 +46,7 @@ class Linearity:
 
     @property
     def ok(self) -> bool:
+        """Whether `quantile` is under 0.1."""
         return self.quantile < LIMIT
 
     def __bool__(self) -> bool:

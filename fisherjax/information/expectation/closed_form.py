@@ -34,13 +34,19 @@ def closed_form(model: Gaussian, given: Given) -> jax.Array:
     return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
 
 
-def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]:
+def trace_parts(model: Gaussian, given: Given) -> Problem:
+    """Its `extras` are the mean and the noise."""
+
     def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
         mean, noise = model.parts(params, *x)
         return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)
 
+    return given.trace(parts, model.sources)
+
+
+def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]:
     kind = Correlated if model.parts.correlated else Uncorrelated
-    problem = unstopped(given.trace(parts, model.sources))
+    problem = unstopped(trace_parts(model, given))
     seam = _seam(problem.likelihood, kind)
     job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
     return body_problem(problem, seam), job

@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 from fisherjax.arrays import PyTree
 from fisherjax.compiling import jit
 from fisherjax.data import valid_weights
+from fisherjax.engine.control import equal_groups
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.head import Head
 from fisherjax.engine.jacobians import Linear, without_derivative
@@ -20,7 +21,7 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Flags, Pass
 from fisherjax.engine.program import split_like, total_size
 from fisherjax.engine.seam import Seam
-from fisherjax.information.expectation.job import in_theta
+from fisherjax.information.expectation.job import Point, in_theta, tested
 
 _NUMBERS = 1 << 20  # in flight
 
@@ -59,8 +60,7 @@ class Simulation(Pass):
     @property
     def _blocks(self) -> tuple[int, int]:
         """How many blocks of draws there are for a row, and how many draws in each."""
-        count = -(-self.draws * self._numbers // _NUMBERS)
-        return min(count, self.draws), -(-self.draws // count)
+        return equal_groups(self.draws, _NUMBERS // self._numbers)
 
     @property
     def _numbers(self) -> int:
@@ -100,12 +100,9 @@ class Simulation(Pass):
         flags = state.flags if given is None else state.flags.including(~valid_weights(given))
         weights = jnp.where(chunk.mask, 1 if given is None else given, 0).astype(self.dtype)
 
-        def test(program: Any) -> jax.Array:
-            theta_, consts_, data_ = stop_gradient((theta, consts, data))
-            return jax.vmap(lambda row: program(theta_, *row, *consts_)[0], axis_size=n)(data_)
-
-        faulty = test(body.faulty)
-        flags = flags.including(faulty & (weights > 0), test(body.doubtful) & (weights > 0))
+        point = Point(theta, consts, data, n)
+        faulty, doubtful = (tested(p, (), [], point) for p in (body.faulty, body.doubtful))
+        flags = flags.including(faulty & (weights > 0), doubtful & (weights > 0))
         if filler is not None:
             data = jax.vmap(lambda f, row: jax.tree.map(partial(jnp.where, f), filler, row))(
                 faulty, data

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import PyTree
+from fisherjax.engine.control import map_groups
 from fisherjax.engine.entrywise import Entangled
 from fisherjax.engine.head import Head
 from fisherjax.engine.jacobians import Linear, without_derivative
@@ -160,17 +161,11 @@ def _in_batches(f: Any, inputs: list[jax.Array], count: int, most: int) -> PyTre
     """`f(inputs, count)`, for `most` densities at a time."""
     if count <= most:
         return f(inputs, count)
-    batches = -(-count // most)
-    size = -(-count // batches)
 
-    def batch(i: jax.Array) -> PyTree:
-        index = jnp.minimum(i * size + jnp.arange(size), count - 1)
-        return f([value[index] if len(value) > 1 else value for value in inputs], size)
+    def batch(index: jax.Array) -> PyTree:
+        return f([value[index] if len(value) > 1 else value for value in inputs], len(index))
 
-    def joined(v: jax.Array) -> jax.Array:
-        return jnp.moveaxis(v, 0, -2).reshape(*v.shape[1:-1], batches * size)[..., :count]
-
-    return jax.tree.map(joined, jax.lax.map(batch, jnp.arange(batches)))
+    return map_groups(batch, count, most, axis=-1)
 
 
 class _Retrace(Exception):

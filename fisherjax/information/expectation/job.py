@@ -1,5 +1,6 @@
 """What the exact expectations share: the seam's values and Jacobians, chunk by chunk."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import is_traced
+from fisherjax.arrays import frozen, is_traced
 from fisherjax.engine.curvature import Factor, Local
 from fisherjax.engine.cut import Shared
 from fisherjax.engine.information import Information
@@ -52,6 +53,14 @@ class Point(NamedTuple):
     consts: list[Any]
     data: list[Any]
     n: int
+
+
+def tested(program: Program, known: Sequence[Var], values: list[Any], point: Point) -> jax.Array:
+    """A test of a likelihood's inputs in each row, which reuses its `values` of what is `known`."""
+    theta, consts, data, values = frozen((*point[:3], values))
+    part = program.part((*known, *program.inputs), program.outputs)
+    each = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=point.n)
+    return each(values, data)
 
 
 class Sandwich(NamedTuple):
@@ -107,19 +116,12 @@ class Expectation(Information):
 
     def each_row(self, point: Point) -> Sandwich:
         """The terms of the sum, with dense Jacobians in theta."""
-        linear, (theta, consts, data, n) = in_theta(self.seam, *point), point
+        linear, body = in_theta(self.seam, *point), self.likelihood
         known = (*self.seam.varying, *self.seam.fixed)
-        values = [jnp.broadcast_to(v, (n, *v.shape[1:])) for v, _ in linear]
-
-        def test(program: Program) -> jax.Array:
-            part = program.part((*known, *program.inputs), program.outputs)
-            rows = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=n)
-            return rows(values, data)
-
-        found, body = self.sandwich(linear, point, theta.size), self.likelihood
-        return found._replace(
-            refused=found.refused | test(body.faulty), doubtful=test(body.doubtful)
-        )
+        values = [jnp.broadcast_to(v, (point.n, *v.shape[1:])) for v, _ in linear]
+        faulty, doubtful = (tested(p, known, values, point) for p in (body.faulty, body.doubtful))
+        found = self.sandwich(linear, point, point.theta.size)
+        return found._replace(refused=found.refused | faulty, doubtful=doubtful)
 
     def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
         """For Jacobians with `width` columns."""

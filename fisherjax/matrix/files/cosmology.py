@@ -1,14 +1,23 @@
 """CosmicFish and Euclid `.txt` with `.paramnames`, and CosmoMC and Cobaya `.covmat`."""
 
 import re
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fisherjax.errors import MatrixError, listing
-from fisherjax.files.text import Line, digits, number, read_text, refusal, require_names, square
-from fisherjax.matrix.fisher import Fisher
+from fisherjax.matrix.files.text import (
+    Line,
+    digits,
+    number,
+    read_text,
+    refusal,
+    require_names,
+    square,
+)
+from fisherjax.matrix.record import Record, from_covariance, recorded
 
 
 class _Entry(NamedTuple):
@@ -18,7 +27,7 @@ class _Entry(NamedTuple):
     value: float | None
 
 
-def read_fisher(path: Path) -> Fisher:
+def read_fisher(path: Path) -> Record:
     header, rows, finished = _read_table(path)
     sidecar = path.with_suffix(".paramnames")
     entries = _read_sidecar(sidecar) if sidecar.exists() else []
@@ -53,10 +62,11 @@ def read_fisher(path: Path) -> Fisher:
             raise refusal(sidecar, entry.line, message)
     pairs = list(zip(names, entries, strict=False))
     values = {name: entry.value for name, entry in pairs if entry.value is not None}
-    return Fisher(matrix, names, labels={n: e.label for n, e in pairs if e.label}).at(values)
+    F = recorded(matrix, names, labels={n: e.label for n, e in pairs if e.label})
+    return F._replace(at=F.at.moved(values, ()))
 
 
-def read_covariance(path: Path) -> Fisher:
+def read_covariance(path: Path) -> Record:
     header, rows, finished = _read_table(path)
     if not header:
         raise refusal(path, 1, "The parameters have no names. Add a first line such as '# a b c'.")
@@ -68,7 +78,7 @@ def read_covariance(path: Path) -> Fisher:
     entries = _read_sidecar(sidecar) if sidecar.exists() else []
     labels = {entry.name: entry.label for entry in entries if entry.label and entry.name in names}
     try:
-        return Fisher.from_covariance(covariance, names, labels=labels)
+        return from_covariance(recorded(covariance, names, labels=labels))
     except MatrixError as error:
         raise refusal(path, None, str(error)) from None
 
@@ -115,9 +125,9 @@ def _read_sidecar(path: Path) -> list[_Entry]:
     return entries
 
 
-def fisher_texts(F: Fisher, path: Path) -> dict[Path, str]:
-    at, labels, lines = F._at, F.labels, []
-    for name, value in zip(F.names, np.asarray(at.values).tolist(), strict=False):
+def fisher_texts(F: Record, path: Path) -> dict[Path, str]:
+    at, labels, lines = F.at, F.at.latex, []
+    for name, value in zip(F.at.names, np.asarray(at.values).tolist(), strict=False):
         label = " ".join(labels.get(name, "").split())
         if re.search(r"(^|\s)#", label):
             raise refusal(
@@ -130,21 +140,24 @@ def fisher_texts(F: Fisher, path: Path) -> dict[Path, str]:
     return {path: _table(F, path, F.matrix), path.with_suffix(".paramnames"): "".join(lines)}
 
 
-def covariance_texts(F: Fisher, path: Path) -> dict[Path, str]:
-    if unknown := list(dict.fromkeys(name for step in F.degeneracies() for name in step)):
+def covariance_texts(F: Record, path: Path) -> dict[Path, str]:
+    inverse = F.inverse()
+    if unknown := list(compress(F.at.names, inverse.undetermined)):
         message = (
             f"The variance of {listing(unknown)} is infinite. Add a prior, or save as .json or"
             " .txt."
         )
         raise refusal(path, None, message)
-    return {path: _table(F, path, F.covariance())}
+    return {path: _table(F, path, inverse.covariance())}
 
 
-def _table(F: Fisher, path: Path, matrix: object) -> str:
-    if odd := [repr(name) for name in F.names if not re.fullmatch(r"[^\s#]*[^\s#*]", name)]:
+def _table(F: Record, path: Path, matrix: object) -> str:
+    if odd := [repr(name) for name in F.at.names if not re.fullmatch(r"[^\s#]*[^\s#*]", name)]:
         message = (
             f"This format has no names with spaces, # or a last *. Rename {listing(odd)}, or save "
             "as .json."
         )
         raise refusal(path, None, message)
-    return "".join(" ".join(row) + "\n" for row in [["#", *F.names], *digits(np.asarray(matrix))])
+    return "".join(
+        " ".join(row) + "\n" for row in [["#", *F.at.names], *digits(np.asarray(matrix))]
+    )

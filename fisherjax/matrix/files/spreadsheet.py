@@ -8,13 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from fisherjax.errors import listing
-from fisherjax.files.text import Line, digits, number, read_text, refusal, require_names, square
-from fisherjax.matrix.fisher import Fisher
+from fisherjax.matrix.files.text import (
+    Line,
+    digits,
+    number,
+    read_text,
+    refusal,
+    require_names,
+    square,
+)
+from fisherjax.matrix.record import Record, recorded
 
 _FORMULA = r"(?='*[=+\-@\t\r])"  # a spreadsheet would run a name that starts so, but for a '
 
 
-def read(path: Path) -> Fisher:
+def read(path: Path) -> Record:
     text = read_text(path)
     tables = {delimiter: _rows(path, text, delimiter) for delimiter in ",;\t"}
     if not tables[","]:
@@ -42,7 +50,7 @@ def read(path: Path) -> Fisher:
     require_names(path, names, [top] * len(names))
     if delimiter != ",":
         rows = _with_decimal_points(path, rows)
-    return Fisher(square(path, rows, len(names), text[-1].isspace()), names)
+    return recorded(square(path, rows, len(names), text[-1].isspace()), names)
 
 
 def _rows(path: Path, text: str, delimiter: str) -> list[Line]:
@@ -97,12 +105,12 @@ def _with_decimal_points(path: Path, rows: list[Line]) -> list[Line]:
     return [Line(line, [cell.replace(",", ".") for cell in cells]) for line, cells in rows]
 
 
-def texts(F: Fisher, path: Path) -> dict[Path, str]:
-    if odd := [repr(name) for name in F.names if not name or name != name.strip()]:
+def texts(F: Record, path: Path) -> dict[Path, str]:
+    if odd := [repr(name) for name in F.at.names if not name or name != name.strip()]:
         raise refusal(
             path, None, f"A name in a CSV file cannot be empty or padded. Rename {listing(odd)}."
         )
-    names, out = [re.sub(f"^{_FORMULA}", "'", name) for name in F.names], io.StringIO()
+    names, out = [re.sub(f"^{_FORMULA}", "'", name) for name in F.at.names], io.StringIO()
     rows = ([name, *row] for name, row in zip(names, digits(np.asarray(F.matrix)), strict=True))
     csv.writer(out, lineterminator="\n").writerows([["parameter", *names], *rows])
     return {path: out.getvalue()}

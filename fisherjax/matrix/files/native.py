@@ -10,10 +10,10 @@ import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.errors import FisherError, PrecisionError
-from fisherjax.files.text import read_text, refusal
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial
-from fisherjax.matrix.fisher import Fisher, assembled
+from fisherjax.matrix.files.text import read_text, refusal
+from fisherjax.matrix.record import Record
 from fisherjax.parameters import ravel, require_distinct
 from fisherjax.precision import working_dtype
 
@@ -22,8 +22,8 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 
 
-def texts(F: Fisher, path: Path) -> dict[Path, str]:
-    at = F._at
+def texts(F: Record, path: Path) -> dict[Path, str]:
+    at = F.at
     try:
         tree = at.layout and _described(at.layout.unravel(np.zeros(len(at.order))))
     except TypeError:  # a class of the user's, which only a pickle could restore
@@ -40,11 +40,11 @@ def texts(F: Fisher, path: Path) -> dict[Path, str]:
                 at.all_names, np.moveaxis(np.asarray(at.values), -1, 0), strict=True
             )
         },
-        "labels": F.labels,
+        "labels": F.at.latex,
         "tree": tree,
         "tree_order": at.order if tree else [],
         "dtype": F.matrix.dtype.name,
-        "rounding": F._rounding,
+        "rounding": F.rounding,
         "matrix": _listed(F.matrix),
         "mc_error": None if F.mc_error is None else _listed(F.mc_error),
     }
@@ -81,7 +81,7 @@ def _built(description: dict[str, Any]) -> PyTree:
     return content if kind == "static" else np.broadcast_to(0.0, description["array"])
 
 
-def read(path: Path) -> Fisher:
+def read(path: Path) -> Record:
     try:
         fields = json.loads(read_text(path))
     except json.JSONDecodeError as error:
@@ -108,7 +108,7 @@ def read(path: Path) -> Fisher:
         raise refusal(path, None, f"The file is damaged. {cause}") from error
 
 
-def _restored(fields: dict[str, Any]) -> Fisher:
+def _restored(fields: dict[str, Any]) -> Record:
     dtype, names = working_dtype(np.dtype(fields["dtype"])), tuple(fields["names"])
     matrix = np.array(fields["matrix"], dtype)
     symmetric(matrix, names, dtype)
@@ -129,4 +129,4 @@ def _restored(fields: dict[str, Any]) -> Fisher:
             raise ValueError("Its tree does not match its names.")
         at = replace(at, layout=layout, order=order)
     error = fields["mc_error"] and np.array(fields["mc_error"], dtype).reshape(matrix.shape)
-    return assembled(matrix, at, float(fields["rounding"]), error)
+    return Record(matrix, at, float(fields["rounding"]), error)

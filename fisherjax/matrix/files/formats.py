@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from fisherjax.arrays import is_traced
-from fisherjax.files import cosmology, native, spreadsheet
-from fisherjax.files.text import refusal, write_texts
-from fisherjax.matrix.fisher import Fisher
+from fisherjax.matrix.files import cosmology, native, spreadsheet
+from fisherjax.matrix.files.text import refusal, write_texts
+from fisherjax.matrix.record import Record
 
-_FORMATS: dict[str, tuple[Callable[[Path], Fisher], Callable[[Fisher, Path], dict[Path, str]]]] = {
+_FORMATS: dict[str, tuple[Callable[[Path], Record], Callable[[Record, Path], dict[Path, str]]]] = {
     ".json": (native.read, native.texts),
     ".txt": (cosmology.read_fisher, cosmology.fisher_texts),
     ".covmat": (cosmology.read_covariance, cosmology.covariance_texts),
@@ -29,24 +29,15 @@ def _suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def load(path: str | os.PathLike[str]) -> Fisher:
-    """The `Fisher` in a file of up to 256 MB.
-
-    Args:
-        path: Ending in `.json` (our own), `.txt` (CosmicFish or Euclid, with any `.paramnames`
-            beside it), `.covmat` (a CosmoMC or Cobaya covariance) or `.csv` (a labelled matrix).
-
-    Raises:
-        FileError: If the contents are not such a matrix. It names the line and the cause.
-    """
+def load(path: str | os.PathLike[str]) -> Record:
     path = Path(path).expanduser()
     return _FORMATS[_suffix(path)][0](path)
 
 
-def save(F: Fisher, path: str | os.PathLike[str]) -> None:
+def save(F: Record, path: str | os.PathLike[str]) -> None:
     path = Path(path).expanduser()
     suffix = _suffix(path)
-    if is_traced(F):
+    if is_traced((F.matrix, F.at)):
         raise refusal(path, None, "Save a matrix outside jit, vmap and grad.")
     if F.matrix.ndim > 2 and suffix != ".json":
         raise refusal(path, None, "This format holds one matrix. Save a batch as .json.")
