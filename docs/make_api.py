@@ -1,4 +1,4 @@
-"""Writes api.md from the docstrings: `python docs/make_api.py`. A test checks that it is current."""
+"""Writes api.md from the docstrings: `python docs/make_api.py`. A test keeps it current."""
 
 import inspect
 import re

@@ -126,7 +126,10 @@ def _holds_tracers(items: list[Any] | range) -> bool:
 def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
     kind = series.dtype
     if kind in (nw.Categorical, nw.Enum):
-        return Unusable("is categorical: pass its integer codes", len(series))
+        return Unusable(
+            "is categorical: pass its codes (.cat.codes in pandas), or indicator columns",
+            len(series),
+        )
     if kind in (nw.Int128, nw.UInt128):
         return _column(series.cast(nw.Float64))
     if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.List, nw.Array)):

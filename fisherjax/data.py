@@ -188,5 +188,10 @@ def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
     return array
 
 
+def scattered(count: int, n: int) -> np.ndarray:
+    """Some of `n` rows. Multiples of the golden ratio fall in step with no period of the data."""
+    return np.sort((np.arange(count) * 0.6180339887498949 % 1 * n).astype(int))
+
+
 def valid_weights(weights: Any) -> Any:
     return (weights >= 0) & (weights < np.inf)

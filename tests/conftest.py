@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Two workers, each with BLAS threads that spin, slow each other down many times over.
@@ -16,8 +17,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Most of a test's time is the compilation of code that runs once."""
+    gc.set_threshold(200_000, 20, 100)  # and tracing makes many objects, with few cycles
     if not config.getoption("--optimised"):
-        flags = [f"--{name}={str(value).lower()}" for name, value in QUICK.items()]
+        options = QUICK | {"xla_cpu_parallel_codegen_split_count": 1}  # each worker has one core
+        flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])
 
 

@@ -223,7 +223,7 @@ def test_a_negative_binomial_without_overdispersion():
         ways = special.gammaln(y + r) - special.gammaln(r) - special.gammaln(y + 1)
         return ways + y * jnp.log(p["m"] / (p["m"] + r)) + r * jnp.log(r / (p["m"] + r))
 
-    for seed in range(12):
+    for seed in range(60):
         y = np.random.default_rng(seed).binomial(10, 0.4, 200)
         with pytest.raises(fj.FitError, match="bound"):
             fj.fit(loglik, {"a": 1, "m": 1}, y, bounds={"a": (0, None)})

@@ -15,8 +15,8 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.margins import margins
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DesignError
+from fisherjax.information.booleans import seen_types
 from fisherjax.models.calling import attempt, numbers
-from fisherjax.precision import widened
 
 _BLOCK = 256  # designs in one call
 
@@ -87,16 +87,20 @@ class Constraint:
 
 
 def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint:
-    def entries(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+    def called(*leaves: jax.Array) -> list[jax.Array]:
         found = attempt("constraint", "constraint(points)", fn, space.data.arguments(leaves)[1])
-        return [nothing, *(numbers("constraint", v) for v in jax.tree.leaves(found) or [found])]
+        return [numbers("constraint", v) for v in jax.tree.leaves(found) or [found]]
+
+    def entries(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        return [nothing, *called(*leaves)]
 
     if not callable(fn):
         raise DesignError(
             "constraint must be a function of the points that is 0 or more if they are allowed."
         )
     working, leaves = np.dtype(float), space.data.arrays
-    types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), widened(v.dtype, working)) for v in leaves]
+    types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), v.dtype) for v in leaves]
+    types = seen_types(called, types, working)
     nothing = jax.ShapeDtypeStruct((), working)
     found = Constraint(*trace(entries, nothing, types, 0, [fn], repairs=False), space, runs)
     rng = np.random.default_rng(0)

@@ -18,11 +18,12 @@ from fisherjax.data import read, read_weights
 from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.linalg import eigh
 from fisherjax.errors import DesignError
+from fisherjax.information.booleans import seen_types
 from fisherjax.matrix.delta import jacobian_at, undetermined
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.matrix.inverse import Inverse, diagonal, log_determinant
+from fisherjax.models.calling import attempt
 from fisherjax.names import selected
-from fisherjax.precision import widened
 
 Criterion: TypeAlias = Callable[[Fisher], Any]
 
@@ -120,11 +121,13 @@ def I(fn: Callable[[PyTree, PyTree], PyTree], xs: PyTree, weights: Any = None) -
     roots = (weights / weights.sum()) ** 0.5
 
     def predictions(params: PyTree) -> PyTree:
-        def one(root: jax.Array, row: list[jax.Array]) -> PyTree:
-            return jax.tree.map(lambda v: root * v, fn(params, data.arguments(row)[1]))
+        def one(*row: jax.Array) -> PyTree:
+            return attempt("prediction", "fn(params, x)", fn, params, data.arguments(row)[1])
 
-        rows, working = data.arrays, jnp.result_type(float)
-        return jax.vmap(one)(roots, [v.astype(widened(v.dtype, working)) for v in rows])
+        types = [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in data.arrays]
+        types = seen_types(one, types, jnp.result_type(float))
+        found = jax.vmap(one)(*(v.astype(t.dtype) for v, t in zip(data.arrays, types, strict=True)))
+        return jax.tree.map(lambda v: (roots * v.T).T, found)
 
     return Variance(predictions)
 

@@ -9,7 +9,7 @@ import numpy as np
 from fisherjax.design.draws import Draws
 from fisherjax.design.spaces import Box, Space
 from fisherjax.engine.sizes import require_room
-from fisherjax.errors import DesignError, FisherError, ModelError
+from fisherjax.errors import DesignError, FisherError, ModelError, is_from_callback
 from fisherjax.information.expected import expected
 from fisherjax.information.problem import gather
 from fisherjax.information.rowwise import Rowwise
@@ -33,7 +33,16 @@ class Source:
         return self._roots(points)[0]
 
     def _roots(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        A, refused, doubtful = self.rowwise.roots(self.draws.thetas, self.space.leaves(points))
+        try:
+            A, refused, doubtful = self.rowwise.roots(self.draws.thetas, self.space.leaves(points))
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            if not is_from_callback(error):
+                raise
+            raise ModelError(
+                "A solver in the model gave up at some point of the space. If one point holds "
+                "several output times, sort them in the model, or with runs, pass a constraint "
+                "that keeps them in order. Otherwise narrow the space, or allow more steps."
+            ) from error
         if refused.any():
             k = int(np.argmax(refused.any(axis=1)))
             self._explain(k, points[refused[k]])

@@ -68,7 +68,9 @@ def guard(program: Program, sources: Iterable[Var], per_row: Iterable[Var] = ())
     def aligned(op: Op, var: Var, predicate: Var) -> bool:
         if predicate in varies and var not in varies:  # keep shared work out of the rows
             return False
-        return not predicate.shape or (op.name in ELEMENTWISE and var.shape == predicate.shape)
+        stays = program.made_by(var, *ELEMENTWISE)  # or else the entrance is here
+        within = stays and op.name in ELEMENTWISE and var.shape == predicate.shape
+        return not predicate.shape or bool(within)
 
     needs = conditions(program, [o for o in program.ops if active & set(o.outputs)], aligned)
     # A predicate may be computed after its branch, or from it, so copies are computed first.

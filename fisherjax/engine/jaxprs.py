@@ -13,7 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from fisherjax.engine.primitives import ELEMENTWISE, FACTORINGS, SMOOTH_RULES
+from fisherjax.engine.primitives import (
+    COMPARISONS,
+    ELEMENTWISE,
+    FACTORINGS,
+    SMOOTH_FUNCTIONS,
+    SMOOTH_RULES,
+)
 from fisherjax.engine.program import Op, Program, Var, cast
 from fisherjax.errors import ModelError
 from fisherjax.precision import retyped
@@ -173,7 +179,7 @@ def _name(eqn: JaxprEqn) -> str:
     """The name of the primitive, or of the function if its derivatives are known to be right."""
     function = jax_function(eqn)
     has_rule = eqn.primitive.name == "custom_jvp_call" or function == "betaln"  # see `rules`
-    if function is None or not has_rule or function not in SMOOTH_RULES:
+    if function is None or not has_rule or function not in SMOOTH_RULES | SMOOTH_FUNCTIONS:
         return eqn.primitive.name
     return eqn.primitive.name if function in ELEMENTWISE and _is_transformed(eqn) else function
 
@@ -194,15 +200,24 @@ def _transposes(eqn: JaxprEqn) -> bool:
 
 
 def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
-    """The names of the operations in a box, and the number of values that they compute."""
+    """The names of the operations in a box that matter, and the numbers that they all compute."""
     names: set[str] = set()
     work = 0
     if _name(eqn) not in SMOOTH_RULES:
         for inner in (e for jaxpr in nested(eqn.params) for e in jaxpr.eqns):
             inner_names, inner_work = _inside(inner)
-            names |= inner_names | {_name(inner)}
+            names |= inner_names | (set() if _compares_integers(inner) else {_name(inner)})
             work += inner_work + sum(getattr(var.aval, "size", 0) for var in inner.outvars)
+    if jax_function(eqn) in SMOOTH_FUNCTIONS:
+        names = set()
+    elif eqn.primitive.name == "custom_linear_solve":  # its derivative is that of an exact solution
+        is_exact = "triangular_solve" in names and names.isdisjoint(_BODIES)
+        names = set() if is_exact else names | {"iterative_solve"}
     return frozenset(names - _CALLS.keys()), work * eqn.params.get("length", 1)
+
+
+def _compares_integers(eqn: Any) -> bool:
+    return eqn.primitive.name in COMPARISONS and eqn.invars[0].aval.dtype.kind in "iub"
 
 
 def factoring_cost(eqn: Any) -> int:
@@ -281,4 +296,6 @@ def rewrite_bodies(
     bodies = tuple(map(rewritten, bodies)) if op.name == "cond" else rewritten(bodies)
     params = {**op.params, _BODIES[op.name]: bodies}
     run = partial(_bind, op.eqn, params, True, op.outputs)
-    return dataclasses.replace(op, run=run, params=params, contains=op.contains | added)
+    return dataclasses.replace(
+        op, run=run, params=params, contains=op.contains | (added & {"outside"})
+    )

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.branches import guard
@@ -47,22 +46,6 @@ class Likelihood:
         return self.program.downstream(self.responses)
 
     @cached_property
-    def inverted(self) -> set[int]:
-        """Which of `read` may reach a bitwise `~` as integers."""
-        operands = [
-            var
-            for op in self.program.ops
-            if "not" in op.names
-            for var in op.inputs
-            if jnp.issubdtype(var.dtype, jnp.integer)
-        ]
-        return {
-            i
-            for i, leaf in zip(self.read, self.data, strict=True)
-            if not self.program.downstream([leaf], lambda _, v: not v.inexact).isdisjoint(operands)
-        }
-
-    @cached_property
     def stopped(self) -> tuple[Var, ...]:
         """What the function holds constant with `stop_gradient`.
 
@@ -92,6 +75,7 @@ class Likelihood:
             op
             for op in ops
             if not self.active.isdisjoint(op.inputs)
+            and op.name != "stop_gradient"  # before a factoring: see `stopped`
             and (not op.names <= SMOOTH or self._is_hidden_switch(op))
             and not (never_switches(self.program, op) or self._selects_failure(op))
         ]

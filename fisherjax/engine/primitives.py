@@ -16,6 +16,8 @@ SUMS = _names("add add_any sub neg reduce_sum cumsum")
 # JAX's own functions with a derivative rule that is right wherever it is finite.
 _ELEMENTWISE_RULES = _names("logaddexp xlogy xlog1py logit ndtr log_ndtr betaln")
 SMOOTH_RULES = _ELEMENTWISE_RULES | _names("logsumexp_impl softmax")
+# And those that are smooth, though they choose a pivot or a shift inside.
+SMOOTH_FUNCTIONS = _names("solve slogdet slogdet_lu log_softmax")
 
 _SMOOTH_ELEMENTWISE = _ELEMENTWISE_RULES | _names(
     "add add_any sub neg mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p "
@@ -35,10 +37,11 @@ SMOOTH = (
     | LOOKUPS
     | SUMS
     | SMOOTH_RULES
+    | SMOOTH_FUNCTIONS
     | _SMOOTH_ELEMENTWISE
     | _names(
         "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
-        "platform_index scan cond poison outside predicates summary"
+        "custom_linear_solve platform_index scan cond poison outside predicates summary"
     )
 )
 

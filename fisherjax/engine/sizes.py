@@ -45,7 +45,9 @@ def chunk_shape(
     width = cut.width * (1 if modes.reverse else m + d)
     unrolled = unroll and _unrolls(cut, modes)
     together = order == 2 and not unrolled
-    columns = int(np.clip(8 * _MEMORY // width, 1, min(m + d, 32))) if together else 1
+    # One long recursion, such as a filter, takes hardly longer for many columns than for one.
+    room = _MEMORY * (8 if width < _MEMORY // 8 else 256)
+    columns = int(np.clip(room // width, 1, min(m + d, 32))) if together else 1
     design = sum(total_size(p.coefficients) for p in cut.predictors)
     looked_up = total_size(op.outputs[0] for op in cut.lookups)
     assembly = m * (design + looked_up + m + d) + looked_up * (design + looked_up + d) + d

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fisherjax.arrays import Array
 from fisherjax.data import require_one_index
-from fisherjax.errors import InferenceError
+from fisherjax.errors import DataError, InferenceError
 from fisherjax.inference.meat import clustered, newey_west
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.task import Task
@@ -42,6 +42,8 @@ def cluster(*ids: Any) -> Cluster:
         *ids: One label for each observation: numbers, strings or dates. For a stream pass none,
             and give each batch a `cluster`.
     """
+    if names := [each for each in ids if isinstance(each, str)]:
+        raise DataError(f"cluster takes the ids themselves, as in fj.cluster(frame[{names[0]!r}]).")
     return Cluster(ids)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,9 @@ from fisherjax.parameters import Layout
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+Transform: TypeAlias = Callable[[Any], Any] | None
 
 
 def quantile(level: float) -> float:
@@ -43,7 +46,7 @@ def wald(values: Array, stderr: Array, level: float) -> Array:
     return namespace((values, reach)).stack([values - reach, values + reach], axis=-1)
 
 
-def mapped(ends: Array, transform: Callable[[Any], Any] | None) -> jax.Array:
+def mapped(ends: Array, transform: Transform) -> jax.Array:
     """The ends of intervals under a monotone function, with the lower one first."""
     if transform is None:
         return jax.device_put(ends)
@@ -62,20 +65,26 @@ class Estimates(ABC):
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
         """The values, their errors or NaN, and the lines that go above and below their table."""
 
-    def summary(self, level: float = 0.95) -> Summary:
-        """A table to print, or to show in a notebook, with Wald tests against 0 and intervals."""
-        columns, heading, notes = self._columns(level)
+    def summary(self, level: float = 0.95, transform: Transform = None) -> Summary:
+        """A table to print, or to show in a notebook, with Wald tests against 0 and intervals.
+
+        A monotone `transform`, such as `jnp.exp` for hazard ratios, maps the estimates and the
+        ends. The tests stay those of the parameters, and the errors are left out.
+        """
+        columns, heading, notes = self._columns(level, transform)
         ends = {"lower": f"{50 * (1 - level):.4g}%", "upper": f"{50 * (1 + level):.6g}%"}
         columns = {ends.get(name, name): column for name, column in columns.items()}
         for name in ("z", "pvalue"):
             columns[name] = np.array([float(f"{v:.3g}") for v in columns[name]])
         return summarise(heading, self.names, columns, notes)
 
-    def to_pandas(self, level: float = 0.95) -> "pd.DataFrame":
+    def to_pandas(self, level: float = 0.95, transform: Transform = None) -> "pd.DataFrame":
         """The columns of `summary`: estimate, stderr, z, pvalue, lower and upper, by name."""
-        return data_frame(self._columns(level)[0], self.names)
+        return data_frame(self._columns(level, transform)[0], self.names)
 
-    def _columns(self, level: float) -> tuple[dict[str, Any], Sequence[str], Sequence[str]]:
+    def _columns(
+        self, level: float, transform: Transform
+    ) -> tuple[dict[str, Any], Sequence[str], Sequence[str]]:
         if not self._is_single:
             raise InferenceError(
                 "A table shows one result, outside jit, vmap and grad. Take an item of a batch "
@@ -85,10 +94,13 @@ class Estimates(ABC):
         values, stderr = np.asarray(values), np.asarray(stderr)
         z = values / np.where((stderr > 0) & (stderr < np.inf), stderr, np.nan)
         pvalue = np.array([math.erfc(abs(v) / math.sqrt(2)) for v in z])
-        lower, upper = wald(values, stderr, level).T
-        found = values, stderr, z, pvalue, lower, upper
-        names = "estimate", "stderr", "z", "pvalue", "lower", "upper"
-        return dict(zip(names, found, strict=True)), heading, notes
+        lower, upper = np.asarray(mapped(wald(values, stderr, level), transform)).T
+        columns = {"estimate": values, "stderr": stderr, "z": z, "pvalue": pvalue}
+        if transform is not None:
+            columns["estimate"] = np.asarray(mapped(np.stack([values] * 2, -1), transform))[:, 0]
+            del columns["stderr"]
+            notes = [*notes, "Estimates and intervals are transformed. Tests are of 0 before that."]
+        return columns | {"lower": lower, "upper": upper}, heading, notes
 
     @property
     def _is_single(self) -> bool:
@@ -136,7 +148,7 @@ class Derived(Estimates):
         self,
         level: float = 0.95,
         method: str = "wald",
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform = None,
     ) -> jax.Array:
         """Wald intervals: a row for each of `names`. `transform` maps their ends."""
         if method != "wald":

@@ -11,10 +11,12 @@ import numpy as np
 from fisherjax.arrays import Array, is_traced, namespace, nan_unless
 from fisherjax.blocks import Block
 from fisherjax.engine.fold import fold
+from fisherjax.engine.leaks import leaks
 from fisherjax.engine.scores import GroupScores
 from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError, InferenceError, listing
 from fisherjax.inference.groups import Groups, coded, crossed, occupied, read_groups
+from fisherjax.information.checks import constant
 from fisherjax.information.problem import Problem
 
 
@@ -57,11 +59,26 @@ def clustered(problem: Problem, ids: tuple[Any, ...]) -> tuple[Array, str]:
 def _sums(problem: Problem, ids: tuple[Any, ...]) -> _Sums:
     n, weights = problem.observations, problem.rows.weights
     kept = np.ones(n, bool) if weights is None else weights.ravel() > 0
-    groups = [crossed(subset) for subset in _subsets([read_groups(each, kept) for each in ids])]
+    ways = [read_groups(each, kept) for each in ids]
+    groups = [crossed(subset) for subset in _subsets(ways)]
     sums, squares = _group_scores(problem, groups)
     known = [~(jnp.isnan(jnp.asarray(each)) & kept).any() for each in ids if is_traced(each)]
+    known += [_is_contained(problem, codes) for codes, _ in ways if problem.joint]
     sums[0] = nan_unless(namespace(known).array(known).all(), sums[0])
     return _Sums(sums, [occupied(group, kept) for group in groups], squares)
+
+
+def _is_contained(problem: Problem, codes: Array) -> Any:
+    problem = constant(problem)
+    found = leaks(problem.likelihood, problem.arguments(), problem.rows, codes)
+    if not is_traced(found) and found:
+        raise InferenceError(
+            "These contributions cannot be clustered: a row also enters the terms of other "
+            "clusters, as a subject of a Cox model enters their risk sets. Return for each row its "
+            "whole part in the likelihood. For a Cox model, subtract exp(eta) times Breslow's "
+            "cumulative hazard from each term, as docs/recipes.md does."
+        )
+    return ~found if is_traced(found) else np.True_
 
 
 class _Totals:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, is_traced
+from fisherjax.data import scattered
 from fisherjax.engine.expansion import Expand, Expansion
 from fisherjax.engine.fold import Plan, fold, make_plan
 from fisherjax.engine.job import Job
@@ -42,9 +43,7 @@ class Term:
         size = max(self.n // 24, 60 * p, 2000)
         if not self.plan.lanes or self.n < 6 * size:
             return None
-        # Multiples of the golden ratio fall in step with no period of the data.
-        index = np.sort((np.arange(size) * 0.6180339887498949 % 1 * self.n).astype(int))
-        index = np.pad(index, (0, max(0, self.plan.block - size)))
+        index = np.pad(scattered(size, self.n), (0, max(0, self.plan.block - size)))
         rows = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self.rows))
         return replace(self, rows=rows, n=size, factor=self.n / size)
 

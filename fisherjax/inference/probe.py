@@ -1,4 +1,4 @@
-"""A second look, by values alone, at an end point where the Hessian says too little.
+"""A second look, from points around it, at an end point where the Hessian says too little.
 
 A direction without curvature may be a redundancy. It may also be a slope that rounding has hidden,
 an inflection, or the far end of a divergence. And a parameter whose error dwarfs it may be close to
@@ -23,7 +23,7 @@ _FAR = 0.2 * 8.0 ** np.arange(9)  # along a flat direction
 
 
 def probed(
-    expand: Callable[[Array], Expansion], found: Outcome, box: Box, effort: Effort
+    expand: Callable[[Array], Expansion], found: Outcome, start: Array, box: Box, effort: Effort
 ) -> Outcome:
     """`found`, with its status corrected. If that is `FLAT`, theta is a better point."""
     theta, at = found.theta, found.at
@@ -40,9 +40,11 @@ def probed(
     # Close to zero, Newton's next step is far shorter than the parameter. Far out it is not, unless
     # the gradient has been rounded away.
     restless = (abs(at.gradient) > 1e-2 * abs(xp.diagonal(at.matrix) * theta)) | (at.gradient == 0)
-    sizes = xp.where(free, units * abs(theta) * xp.where(restless, 1, 1000), np.inf).astype(
-        theta.dtype
-    )
+    sizes = units * abs(theta) * xp.where(restless, 1, 1000)
+    # At a limit, such as a dispersion of 0, rounding error can pass for a narrow peak.
+    limit = xp.minimum(theta - box.lo, box.hi - theta)
+    limit = xp.where(abs(theta) < 1e-4 * xp.abs(start), xp.minimum(limit, abs(theta)), limit)
+    sizes = xp.where(free, xp.minimum(sizes, units * limit / 30), np.inf).astype(theta.dtype)
     # A parameter on a bound may rightly leave others without effect.
     applies = (found.status == Status.CONVERGED) & (effort.enough == 0) & box.is_clear(theta)
     is_flat, is_faint = ~(solve_positive(matrix, units)[1] > eps**0.4), sizes.min() < 1e-2
@@ -62,7 +64,9 @@ def probed(
         def measure(state: tuple[Any, Any]) -> tuple[Any, Any]:
             i, rises = state
             new = expand(xp.clip(points[i], *box))
-            rise = xp.where(new.fails_after(at), np.inf, (new.value - at.value) / unit)
+            rise, by_slope = new.value - at.value, new.gradient @ (points[i] - theta) / 2
+            rise = xp.where(i < 2, xp.minimum(rise, by_slope), rise)  # in a bowl, they agree
+            rise = xp.where(new.fails_after(at), np.inf, rise / unit)
             return i + 1, xp.where(xp.arange(len(points)) == i, rise, rises)
 
         state = xp.where(is_faint, 0, 2), xp.full(len(points), np.nan, theta.dtype)
@@ -89,7 +93,7 @@ def probed(
             is_flat & (abs(along) > 300 * xp.sqrt(at.magnitude / unit)) & (values[0] < eps**0.75)
         )
         runs_off &= ((far > 1).all(axis=1) & (abs(along) > _FAR)).any()
-        no_bowl = ((near < _NEAR**2 / 20) | (near > 500 * _NEAR**2)).any()
+        no_bowl = ((near < _NEAR**2 / 4) | (near > 500 * _NEAR**2)).any()
 
         heading = flat * xp.where(one_sided.any(), 1 - 2 * one_sided[:, 1].any(), xp.sign(along))
         heading = xp.where(no_bowl, faint * xp.where(near[1] < near[0], -1, 1), heading) * units

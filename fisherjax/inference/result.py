@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
 from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
-from fisherjax.inference.estimates import Derived, Estimates, deviations, mapped, wald
+from fisherjax.inference.estimates import Derived, Estimates, Transform, deviations, mapped, wald
 from fisherjax.inference.profile import profile_intervals
 from fisherjax.inference.solution import Solution
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
@@ -100,8 +100,8 @@ class Fit(Estimates):
 
     @property
     def bic(self) -> jax.Array:
-        """As `aic`, with log `nobs` for each parameter."""
-        return jax.device_put(self._penalised(namespace(self._numbers).log(self._numbers.count)))
+        """As `aic`, with log `nobs` for each parameter. NaN for a single row."""
+        return jax.device_put(self._bic)
 
     @property
     def converged(self) -> Any:
@@ -142,7 +142,7 @@ class Fit(Estimates):
         """In the order of `names`, and of the kind that `cov` chose.
 
         A parameter that the data cannot determine has variance `inf`. One on a bound has NaN, and
-        the others are as if it were fixed there.
+        the others are as if it were fixed there. So has a cluster's own effect, under clustering.
         """
         return jax.device_put(self._covariance())
 
@@ -157,7 +157,7 @@ class Fit(Estimates):
         self,
         level: float = 0.95,
         method: str = "wald",
-        transform: Callable[[Any], Any] | None = None,
+        transform: Transform = None,
         *,
         names: str | Sequence[str] | None = None,
         progress: bool | None = None,
@@ -222,6 +222,19 @@ class Fit(Estimates):
     def _rank(self) -> Array:
         return invert(self._off_bounds(self._numbers.curvature, 1)).rank
 
+    @property
+    def _local(self) -> Array:
+        """The parameters whose scores sum to 0 in every cluster, so that no variance shows."""
+        numbers = self._numbers
+        if not self._about.dependent:
+            return numbers.on_bound & False
+        return (diagonal(numbers.meat) == 0) & (diagonal(numbers.bread) != 0) & ~numbers.on_bound
+
+    @property
+    def _bic(self) -> Any:
+        count = self._numbers.count
+        return nan_unless(count != 1, self._penalised(namespace(count).log(count)))
+
     def _penalised(self, price: Any) -> Any:
         value = price * self._rank - 2 * self._numbers.loglik
         return nan_unless(not self._about.sampled, value)
@@ -244,15 +257,12 @@ class Fit(Estimates):
 
     def _covariance(self, J: Array | None = None, warn: bool = True) -> Array:
         """Of the free parameters, or of the functions of them that have the Jacobian `J`."""
-        inverse, meat, held = (
-            self._inverse(warn and J is None),
-            self._numbers.meat,
-            self._numbers.on_bound,
-        )
+        inverse, meat = self._inverse(warn and J is None), self._numbers.meat
+        held, local = self._numbers.on_bound, self._local
         V, unknown = inverse.generalised, inverse.undetermined
         if J is not None:
             V, unknown = J @ V, undetermined(J, inverse)
-            held = ((J != 0) & held[..., None, :]).any(axis=-1)
+            held, local = (((J != 0) & v[..., None, :]).any(axis=-1) for v in (held, local))
         if meat is None:
             V, negative = V if J is None else V @ J.mT, unknown & False
         else:
@@ -268,7 +278,7 @@ class Fit(Estimates):
                 "causes are a parameter for each cluster or for a single row, and clustering in "
                 "several ways with few groups. Use another cov."
             )
-        unusable = (held | negative)[..., None]
+        unusable = (held | local | negative)[..., None]
         V = namespace((V, unusable)).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
         return with_unknowns(V, unknown)
 
@@ -303,8 +313,8 @@ class Fit(Estimates):
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
         about, numbers, p = self._about, self._numbers, len(self.names)
         kind = "Maximum a posteriori" if about.has_prior else "Maximum-likelihood"
-        aic, bic = map(self._penalised, (2, np.log(numbers.count)))
-        criteria = "" if about.sampled else f", AIC {aic:.8g}, BIC {bic:.8g}"
+        figures = {"AIC": self._penalised(2), "BIC": self._bic}
+        criteria = "".join(f", {name} {v:.8g}" for name, v in figures.items() if not np.isnan(v))
         heading = [
             f"{kind} fit of {p:,} parameter{'s' * (p != 1)} to {numbers.count:,.12g} observations",
             f"Log-likelihood {numbers.loglik:.8g}{criteria}",
@@ -318,6 +328,8 @@ class Fit(Estimates):
             notes.append(
                 f"On a bound: {listing(self.at_bound, 20)}. The other errors take it as fixed."
             )
+        if local := [*compress(self.names, self._local)]:
+            notes.append(f"No clustered error for {listing(local)}: each rests on one cluster.")
         try:
             stderr = deviations(self._covariance(warn=False))
             if (inverse := self._inverse(warn=False)).undetermined.any():

@@ -84,7 +84,7 @@ def _from(search: Search, start: Array, watch: Watch | None) -> Outcome:
     def descend(state: tuple[Any, Outcome]) -> tuple[Any, Outcome]:
         expand = watched(search.exact)
         return state[0] + 1, probed(
-            expand, newton(expand, state[1].theta, box, effort), box, effort
+            expand, newton(expand, state[1].theta, box, effort), start, box, effort
         )
 
     def finish(theta: Array) -> Outcome:

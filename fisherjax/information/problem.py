@@ -21,10 +21,11 @@ from fisherjax.engine.passes import Arguments, Rows
 from fisherjax.engine.sizes import require_room
 from fisherjax.engine.trace import trace
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
+from fisherjax.information.booleans import Types, with_booleans
 from fisherjax.models.calling import contributions, only_a_total
 from fisherjax.models.model import Joint, Model, ModelLike, as_model
 from fisherjax.parameters import Layout, Subset, ravel
-from fisherjax.precision import require_fitting, widened, working_dtype
+from fisherjax.precision import require_fitting, working_dtype
 from fisherjax.streams import Feed, Stream, Tally
 
 
@@ -176,20 +177,13 @@ class Given:
             y, *x = data.arguments(values[skip:])
             return fn(self.layout.unravel(theta), list(values[:skip]) if skip else y, *x)
 
-        def traced(masks: set[int]) -> tuple[Likelihood, list[Any]]:
-            types = [
-                jax.ShapeDtypeStruct(
-                    leaf.shape[0 if self.joint else 1 :],
-                    bool if i in masks else widened(leaf.dtype, working),
-                )
-                for i, leaf in enumerate(leaves, skip)
-            ]
+        def traced(types: Types) -> tuple[Likelihood, list[Any]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
-            return trace(flat, vector, [*unseen, *types], responses, owners, repairs)
+            return trace(flat, vector, types, responses, owners, repairs)
 
-        booleans = {i for i, leaf in enumerate(leaves, skip) if leaf.dtype == bool}
-        likelihood, consts = _with_booleans(traced, booleans)
+        types = [jax.ShapeDtypeStruct(v.shape[0 if self.joint else 1 :], v.dtype) for v in leaves]
+        likelihood, consts, _ = with_booleans(traced, [*unseen, *types], working)
         used = [i - skip for i in likelihood.read if i >= skip]
         rows = Rows([leaves[i][None] if self.joint else leaves[i] for i in used], self.weights)
         labels = tuple(data.labels[data.numeric[i]] for i in used)
@@ -252,17 +246,3 @@ def bind_given(model: Model, given: Given, weights: Any) -> Problem:
 def _exhaust(blocks: Iterator[Block]) -> None:
     for _ in blocks:
         pass
-
-
-def _with_booleans(
-    traced: Callable[[set[int]], tuple[Likelihood, list[Any]]], booleans: set[int]
-) -> tuple[Likelihood, list[Any]]:
-    """Trace booleans as 0 and 1, so that `a + b` counts, unless they are needed as masks."""
-    try:
-        likelihood, consts = traced(set())
-    except ModelError:
-        if not booleans:
-            raise
-        return traced(booleans)
-    masks = booleans & likelihood.inverted  # `~1` is -2
-    return traced(masks) if masks else (likelihood, consts)

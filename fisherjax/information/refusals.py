@@ -50,7 +50,9 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
             rows = rows_of(flags)
             return DataError(
                 f"{label} has a missing value (NaN) in {name_rows(rows)}. "
-                f"Drop or fill such rows{'' if problem.joint else ', or give them weight 0'}.",
+                f"Drop or fill such rows{'' if problem.joint else ', or give them weight 0'}. If "
+                "the model skips gaps itself, as a filter does, fill them with 0 and pass a mask "
+                "in x.",
                 rows,
             )
     for check, (flags, index) in zip(job.checks, found.indices, strict=True):

@@ -338,6 +338,14 @@ def load(path: str | os.PathLike[str]) -> Fisher:
     return assembled(*formats.load(path))
 
 
+def require_prior(prior: object) -> Fisher:
+    if not isinstance(prior, Fisher):
+        raise MatrixError(
+            "prior must be a Fisher matrix, such as Fisher.from_covariance(cov, names)."
+        )
+    return prior
+
+
 def evaluated_at(
     matrix: Array, theta: Array, layout: Layout | Subset, mc_error: jax.Array | None = None
 ) -> Fisher:

@@ -54,6 +54,8 @@ def _advice(error: Exception, usage: str) -> str:
             "Use jax.numpy and jax.scipy in place of NumPy and SciPy, and wrap a NumPy table in "
             "jnp.asarray before indexing it."
         )
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return "In place of the boolean mask in v[mask], write jnp.where(mask, v, 0)."
     if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
         return (
             "Use jnp.where in place of `if` and of boolean masks, and jax.numpy in place of "
@@ -63,6 +65,11 @@ def _advice(error: Exception, usage: str) -> str:
         return (
             "Pass group ids as integers, and look for missing ids, which turn a column into "
             f"floats. {_INTEGERS}"
+        )
+    if "string indexing" in str(error):
+        return (
+            "An array was indexed by name. With a support, y is one number: move the other columns "
+            "of y to x, and write censoring as an atom. A y of several parts needs a sampler."
         )
     if "OrderedDict" in str(error):
         return "A data frame arrives as a dict of columns: `x @ beta` needs frame.to_numpy()."

@@ -58,7 +58,10 @@ def gaussian(mean: Callable[..., Any], sigma: Any = None, cov: Any = None) -> Ga
             Either one is a constant, or a function like `mean`.
     """
     if not callable(mean):
-        raise ModelError(f"mean must be a function mean(params, x), not a {type(mean).__name__}.")
+        raise ModelError(
+            f"mean must be a function mean(params, x), not a {type(mean).__name__}. For a constant "
+            "one, pass lambda *_: values."
+        )
     if (sigma is None) == (cov is None):
         raise ModelError("Pass either sigma (standard deviations) or cov (a covariance matrix).")
     noise = sigma if cov is None else cov
@@ -132,7 +135,7 @@ def _correlated(mean: jax.Array, factor: jax.Array) -> Correlated:
         raise ModelError(
             f"cov has shape {factor.shape}, but the mean {mean.shape}. It needs a vector mean with "
             f"one entry for each of its rows. {_PER_ROW} For noise that is correlated between all "
-            "points, let mean(params) return them all, and pass no x."
+            "points, let mean(params) return them all, as jnp.zeros(n) does, and pass no x."
         )
     if not jnp.iscomplexobj(mean):
         if jnp.iscomplexobj(factor):

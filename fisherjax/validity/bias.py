@@ -8,13 +8,13 @@ import numpy as np
 
 from fisherjax import support
 from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
-from fisherjax.errors import MatrixError, ModelError, RegularityError
+from fisherjax.errors import ModelError, RegularityError
 from fisherjax.inference.objective import expansion
 from fisherjax.information.expectation.means import Tilt, mean_scores
 from fisherjax.information.expected import exactly
 from fisherjax.information.problem import Given, gather
 from fisherjax.information.refusals import not_finite
-from fisherjax.matrix.fisher import Fisher, evaluated_at
+from fisherjax.matrix.fisher import Fisher, evaluated_at, require_prior
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
 
@@ -51,16 +51,12 @@ def bias(
     given = gather(model, params, None, x, weights, None)
     if given.joint or (matrix := exactly(model, given)) is None:
         raise ModelError(_NEEDS)
-    if prior is not None and not isinstance(prior, Fisher):
-        raise MatrixError(
-            "prior must be a Fisher matrix, such as Fisher.from_covariance(cov, names)."
-        )
     if isinstance(model, Gaussian) and isinstance(truth, Gaussian):
         score = _between_gaussians(model, truth, given)
     else:
         score = _by_integration(model, truth, given, x, weights)
     F, p = evaluated_at(matrix, given.theta, given.layout), len(score)
-    inverse = (F if prior is None else F + prior)._inverse()
+    inverse = (F if prior is None else F + require_prior(prior))._inverse()
     shift = inverse.generalised[..., :p, :p] @ score
     return given.layout.unravel(
         namespace(shift).where(inverse.undetermined[..., :p], np.nan, shift)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import compress
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from fisherjax.errors import (
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.fit import fit
 from fisherjax.inference.result import Fit
+from fisherjax.information.booleans import seen_types
 from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.job import body_problem
 from fisherjax.information.expectation.simulation import split_key
@@ -32,7 +34,6 @@ from fisherjax.matrix.table import table
 from fisherjax.models.calling import attempt
 from fisherjax.models.model import Model, ModelLike, as_model
 from fisherjax.parameters import ravel
-from fisherjax.precision import widened
 from fisherjax.validity.inversion import tabulated
 
 
@@ -187,16 +188,15 @@ def _simulator(model: Model, given: Given, rows: int) -> Callable[[jax.Array], P
         kind = next((var.dtype for var in whole.likelihood.responses), working)
         return lambda key: cells.draw(key).astype(kind)
 
-    def one(key: jax.Array, row: list[Any]) -> PyTree:
+    def one(key: jax.Array, *row: Any) -> PyTree:
         return model.draw(key, given.params, *data.arguments(row)[1:])
 
-    def simulate(key: jax.Array) -> PyTree:
-        leaves = [jnp.asarray(v := data.leaves[i], widened(v.dtype, working)) for i in data.numeric]
-        return (
-            one(key, leaves) if given.joint else jax.vmap(one)(jax.random.split(key, rows), leaves)
-        )
-
-    return simulate
+    types = [jax.ShapeDtypeStruct(v.shape[0 if given.joint else 1 :], v.dtype) for v in data.arrays]
+    types = seen_types(partial(one, jax.random.key(0)), types, working)
+    leaves = [jnp.asarray(v, t.dtype) for v, t in zip(data.arrays, types, strict=True)]
+    if given.joint:
+        return lambda key: one(key, *leaves)
+    return lambda key: jax.vmap(one)(jax.random.split(key, rows), *leaves)
 
 
 def _figures(errors: np.ndarray, reach: np.ndarray, bound: np.ndarray) -> tuple[Figures, Figures]:

@@ -17,6 +17,7 @@ from fisherjax.information.expected import expected
 from fisherjax.information.problem import gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.matrix.defects import directions as null_directions
+from fisherjax.matrix.fisher import Fisher, require_prior
 from fisherjax.matrix.inverse import invert, scaled_by
 from fisherjax.matrix.table import combination, singular_note
 from fisherjax.models.gaussian import Gaussian, as_real
@@ -77,6 +78,7 @@ def linearity(
     *,
     key: jax.Array,
     weights: Any = None,
+    prior: Fisher | None = None,
     directions: int = 1000,
     progress: bool | None = None,
 ) -> Linearity:
@@ -84,7 +86,7 @@ def linearity(
 
     For an `fj.gaussian`, the mismatch is half the noise-weighted squared gap between the linearised
     and the true change in the mean. For other models it is the gap between the KL divergence and
-    its quadratic form, which is ½ there. Noise that depends on `params` gets the larger of the two.
+    its quadratic form. Noise that depends on `params` gets the larger of the two.
 
     Args:
         model: As for `fj.expected`, as are `params`, `x` and `weights`.
@@ -92,6 +94,7 @@ def linearity(
         x: The covariates or the design.
         key: For the directions, which are even once F is whitened, and for any simulation.
         weights: How many times each row counts.
+        prior: Other information on these parameters, which narrows the surface and is quadratic.
         directions: How many to try.
         progress: Whether to show a progress bar. By default it appears after 3 seconds.
     """
@@ -100,10 +103,9 @@ def linearity(
             f"directions must be a whole number of 10 or more, not {directions!r}."
         )
     model = as_model(model)
-    F, given = (
-        expected(model, params, x, weights=weights, key=key),
-        gather(model, params, None, x, weights, None),
-    )
+    own = expected(model, params, x, weights=weights, key=key)
+    F = own if prior is None else (own + require_prior(prior)).marginal(own.names)
+    given = gather(model, params, None, x, weights, None)
     if is_traced(F):
         raise ParameterError("linearity returns a report, so call it outside jit, vmap and grad.")
     inverse = invert(F.matrix)
@@ -133,9 +135,8 @@ def linearity(
 
         found = row_sum(gap, given, model.sources) if by_mean else jnp.zeros(())
         if by_kl:
-            found = jnp.maximum(
-                found, abs(kl(model, params, at(1), x, weights=weights, key=key) - 0.5)
-            )
+            divergence = kl(model, params, at(1), x, weights=weights, key=key)
+            found = jnp.maximum(found, abs(divergence - step @ own.matrix @ step / 2))
         return found
 
     found = np.nan_to_num(

@@ -17,6 +17,7 @@ from fisherjax.engine.jacobians import Linear, without_derivative
 from fisherjax.engine.reversal import in_any_mode
 from fisherjax.engine.seam import Seam, split_at_y
 from fisherjax.errors import ModelError
+from fisherjax.information.booleans import inverted
 from fisherjax.information.expectation.job import unstopped
 from fisherjax.information.problem import Given, Problem
 from fisherjax.integration.density import Density
@@ -205,7 +206,7 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
             raise
         try:  # a whole y may be an index
             problem = traced(widened(np.dtype(int), working))
-            if problem and 0 in problem.likelihood.inverted:
+            if problem and inverted(problem.likelihood, {0}):
                 problem = traced(np.dtype(bool))
         except ModelError:
             raise error from error.__cause__

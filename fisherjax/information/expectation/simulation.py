@@ -23,7 +23,6 @@ from fisherjax.information.expectation.job import body_problem, unstopped
 from fisherjax.information.problem import Given, Problem
 from fisherjax.models.calling import contributions
 from fisherjax.models.model import Model
-from fisherjax.precision import widened
 
 _SIGNIFICANT = 6  # standard errors by which a mean score may miss zero
 
@@ -79,7 +78,9 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
     structures: list[Any] = []
 
     def draw(params: PyTree, keys: list[jax.Array], *x: PyTree) -> tuple[jax.Array, ...]:
-        leaves, structure = jax.tree.flatten(model.draw(as_key(keys[0]), params, *x))
+        leaves, structure = jax.tree.flatten(
+            model.draw(as_key(keys[0].astype(np.uint32)), params, *x)
+        )
         structures.append(structure)
         return jnp.zeros(()), *map(jnp.asarray, leaves)
 
@@ -94,18 +95,8 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
     if not sampler.likelihood.extras:
         raise ModelError("The sampler returned nothing. Return one draw of y.")
 
-    def traced(masks: bool) -> Problem:
-        types = [
-            jax.ShapeDtypeStruct(
-                v.shape, bool if masks and v.dtype == bool else widened(v.dtype, working)
-            )
-            for v in sampler.likelihood.extras
-        ]
-        return given.trace(loglik, model.sources, types)
-
-    whole = traced(masks=False)
-    booleans = {i for i, var in enumerate(sampler.likelihood.extras) if var.dtype == bool}
-    return unstopped(traced(masks=True) if booleans & whole.likelihood.inverted else whole), sampler
+    types = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in sampler.likelihood.extras]
+    return unstopped(given.trace(loglik, model.sources, types)), sampler
 
 
 def require_key(key: Any) -> Any:

@@ -1,0 +1,87 @@
+"""Booleans in the data are 0 and 1, so that `a + b` counts, unless they are needed as masks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.program import Op, Var
+from fisherjax.engine.trace import trace
+from fisherjax.errors import ModelError
+from fisherjax.precision import widened
+
+Types = list[jax.ShapeDtypeStruct]
+
+
+def with_booleans(
+    traced: Callable[[Types], tuple[Likelihood, list[Any]]], given: Types, working: np.dtype
+) -> tuple[Likelihood, list[Any], Types]:
+    """`traced(types)`, and the widened `types` in which it must see these leaves."""
+    booleans = {i for i, leaf in enumerate(given) if leaf.dtype == bool}
+
+    def attempt(masks: set[int]) -> tuple[Likelihood, list[Any], Types]:
+        types = [
+            jax.ShapeDtypeStruct(leaf.shape, bool if i in masks else widened(leaf.dtype, working))
+            for i, leaf in enumerate(given)
+        ]
+        return *traced(types), types
+
+    try:
+        found = attempt(set())
+    except ModelError:
+        if not booleans:
+            raise
+        return attempt(booleans)
+    if selecting := _reaching(found[0], booleans, _may_select):
+        try:  # `v[mask]` has no fixed shape, and must not pass for v[0] and v[1]
+            attempt(selecting)
+        except ModelError as error:
+            if isinstance(error.__cause__, jax.errors.NonConcreteBooleanIndexError):
+                raise
+    return attempt(masks) if (masks := inverted(found[0], booleans)) else found
+
+
+def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types:
+    """For a function of these leaves that is not a likelihood, and must see them as one would."""
+
+    def results(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
+        return [nothing, *map(jnp.asarray, jax.tree.leaves(fn(*leaves)))]
+
+    def traced(types: Types) -> tuple[Likelihood, list[Any]]:
+        return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], repairs=False)
+
+    if not any(leaf.dtype == bool for leaf in given):
+        return [jax.ShapeDtypeStruct(v.shape, widened(v.dtype, working)) for v in given]
+    return with_booleans(traced, given, working)[2]
+
+
+def inverted(likelihood: Likelihood, among: set[int]) -> set[int]:
+    """The leaves that may reach a `~` as integers, for which `~1` is -2."""
+    return _reaching(likelihood, among, lambda op: op.inputs if "not" in op.names else ())
+
+
+def _may_select(op: Op) -> Sequence[Var]:
+    """The operands that may be an index with as many entries as the axis that it reads."""
+    if op.name.startswith(("gather", "scatter")):
+        return op.inputs[1:2] if set(op.inputs[1].shape[:-1]) & set(op.inputs[0].shape) else ()
+    return op.inputs if any(name.startswith(("gather", "scatter")) for name in op.contains) else ()
+
+
+def _reaching(
+    likelihood: Likelihood, among: set[int], operands: Callable[[Op], Sequence[Var]]
+) -> set[int]:
+    """The leaves from which some of these operands follow without passing through a float."""
+    if not among:
+        return set()
+    program = likelihood.program
+    targets = {
+        v for op in program.ops for v in operands(op) if jnp.issubdtype(v.dtype, jnp.integer)
+    }
+    return {
+        i
+        for i, leaf in zip(likelihood.read, likelihood.data, strict=True)
+        if i in among and targets & program.downstream([leaf], lambda _, v: not v.inexact)
+    }
