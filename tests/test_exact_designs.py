@@ -145,3 +145,12 @@ def test_a_key_repeats_its_design_and_progress_shows(rng, capsys):
         for show in (True, False)
     )
     assert (first == again).all() and "Searching" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rank", [2, 3, 4, 5])
+def test_points_of_higher_rank_against_every_design(rank, rng):
+    rows = rng.normal(size=(9, rank, 6))
+    each = rows.mT @ rows
+    every = itertools.combinations_with_replacement(range(9), 4)
+    best = max(np.linalg.slogdet(each[list(runs)].sum(axis=0))[1] for runs in every)
+    assert fj.design.optimize(LINEAR, np.zeros(6), rows, runs=4).value == pytest.approx(-best)

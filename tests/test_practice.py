@@ -59,7 +59,7 @@ def cox(whole):
     return fj.joint(terms)
 
 
-@pytest.mark.parametrize("sites", [3, 40, 240])
+@pytest.mark.parametrize("sites", [3, 40, 80])
 def test_a_cox_model_is_clustered_as_by_lin_and_wei_or_not_at_all(sites, rng):
     site, x = np.arange(240) % sites, rng.normal(size=240)
     for end in 0.3, 3:

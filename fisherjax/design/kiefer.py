@@ -1,6 +1,7 @@
 """D, A, E, Ds, c and I are one family, Kiefer's: a power mean of the eigenvalues of Kᵀ M⁻¹ K."""
 
 from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from fisherjax.design.whitening import Whitening, null_projector
 from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher
 
+_LOW_RANK = 4  # of a point, up to which an update beats a new factoring
 _LEAN = 2e-8  # into the null space, by which a quantity is still determined
 
 
@@ -105,9 +107,13 @@ class Kiefer(Objective):
         return Tangent(value, U[..., :q], shares[:, :q]), curvature
 
     def swap_cost(self, rank: int, p: int) -> int:
+        if self._is_D and 1 < rank <= _LOW_RANK:
+            return 5 * rank * rank * p
         return 10 if rank == 1 and self.power <= 1 else super().swap_cost(rank, p)
 
     def each_swap(self, M: np.ndarray, out: np.ndarray, into: np.ndarray, soft: float) -> Any:
+        if self._is_D and 1 < out.shape[-2] <= _LOW_RANK:
+            return self.shift + _log_determinants(M[:, None] - out.mT @ out, into) / M.shape[-1]
         if out.shape[-2] > 1 or self.power > 1:
             return super().each_swap(M, out, into, soft)
         (value, U, _, shares), q = self._spectrum(M, soft), self.K.shape[-1]
@@ -131,6 +137,21 @@ class Kiefer(Objective):
         else:
             gain = np.log(ratio if self._is_D else ratio / determinant(*products(shares == 0))) / q
         return np.moveaxis(value[:, None, None] + gain, 0, -1)
+
+
+def _log_determinants(M: np.ndarray, A: np.ndarray) -> np.ndarray:
+    """log det (M + AᵀA) = log det M + log det (I + A M⁻¹ Aᵀ), with the axes of `each_swap`."""
+    L, rank = np.linalg.cholesky(M), A.shape[-2]
+    W = np.linalg.inv(L)
+    Z = [W @ A[..., i, :].mT for i in range(rank)]
+    G = [[np.einsum("...pn,...pn->...n", Z[i], Z[j]) for j in range(i + 1)] for i in range(rank)]
+    product = 1.0
+    for k in range(rank):  # by elimination, for all the points at once
+        product = product * (pivot := 1 + np.maximum(G[k][k], 0))
+        for i, j in combinations_with_replacement(range(rank - 1, k, -1), 2):
+            G[i][j] -= G[i][k] * G[j][k] / pivot
+    own = 2 * np.log(L.diagonal(axis1=-2, axis2=-1)).sum(axis=-1)
+    return np.moveaxis(own[..., None] + np.log(product), 0, -1)
 
 
 def as_kiefer(

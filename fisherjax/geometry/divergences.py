@@ -192,7 +192,7 @@ class NoiseModel(NamedTuple):
 
 def noise_model(model: Gaussian, given: Given) -> NoiseModel:
     traced = trace_parts(model, given).likelihood
-    mean, noise = traced.extras
+    mean, noise, *_ = traced.extras
     return NoiseModel(
         mean.size, noise in traced.program.downstream([traced.theta]), noise in traced.active
     )

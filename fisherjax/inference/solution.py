@@ -120,8 +120,11 @@ def _cancelled(task: Task, start: Array, xp: Any) -> Array:
     problem, search = constant(task.at(start)), task.search
     information = xp.zeros_like(start)
     if xp is np and can_cancel(problem.likelihood):
-        is_subsample = search.rough and search.rough.terms[0].job == search.exact.terms[0].job
-        at = (search.rough if is_subsample and search.rough else search.exact)(start)
+        data = search.exact.terms[0]
+        rough = search.rough and search.rough.terms[0]
+        at = (rough if rough and rough.job == data.job else data.subsample(len(start)) or data)(
+            start
+        )
         information = np.diagonal(at.matrix) / (search.effort.count * search.effort.weight)
         if (abs(information) * np.maximum(start**2, 1) > np.finfo(start.dtype).eps ** 0.5).all():
             return np.zeros(len(start), bool)

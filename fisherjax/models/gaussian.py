@@ -32,8 +32,12 @@ class Parts:
         mean, noise = _evaluate("mean", self.mean, params, x), self.noise
         if callable(noise):
             noise = _evaluate("cov" if self.correlated else "sigma", noise, params, x)
-            noise = _cholesky(noise) if self.correlated else noise
-        return mean, (_correlated if self.correlated else _uncorrelated)(mean, jnp.asarray(noise))
+        if not self.correlated:
+            return mean, _uncorrelated(mean, jnp.asarray(noise))
+        if not callable(self.noise):
+            return mean, Correlated(_for_parts(mean, jnp.asarray(noise), math.sqrt(2)))
+        cov = _for_parts(mean, _square(noise), 2)
+        return mean, Correlated(_cholesky(cov), cov)
 
 
 @dataclass(frozen=True)
@@ -130,20 +134,21 @@ def _uncorrelated(mean: jax.Array, sigma: jax.Array) -> Uncorrelated:
     return Uncorrelated(precision)
 
 
-def _correlated(mean: jax.Array, factor: jax.Array) -> Correlated:
-    if mean.ndim > 1 or len(factor) != mean.size:
+def _for_parts(mean: jax.Array, matrix: Any, share: float) -> jax.Array:
+    """A covariance or its factor, for `as_real(mean)`. Two parts divide it by `share`."""
+    if mean.ndim > 1 or len(matrix) != mean.size:
         raise ModelError(
-            f"cov has shape {factor.shape}, but the mean {mean.shape}. It needs a vector mean with "
+            f"cov has shape {matrix.shape}, but the mean {mean.shape}. It needs a vector mean with "
             f"one entry for each of its rows. {_PER_ROW} For noise that is correlated between all "
             "points, let mean(params) return them all, as jnp.zeros(n) does, and pass no x."
         )
     if not jnp.iscomplexobj(mean):
-        if jnp.iscomplexobj(factor):
+        if jnp.iscomplexobj(matrix):
             raise ModelError("cov is complex, but the mean is real. Return mean + 0j.")
-        return Correlated(factor)
-    # With real and imaginary parts interleaved, the factor stays triangular.
-    one, i = np.eye(2) / math.sqrt(2), np.array([[0, -1], [1, 0]]) / math.sqrt(2)
-    return Correlated(jnp.kron(factor.real, one) + jnp.kron(factor.imag, i))
+        return matrix
+    # With real and imaginary parts interleaved, a factor stays triangular.
+    one, i = np.eye(2) / share, np.array([[0, -1], [1, 0]]) / share
+    return jnp.kron(matrix.real, one) + jnp.kron(matrix.imag, i)
 
 
 def _square(cov: Array) -> Array:
@@ -162,7 +167,6 @@ def _is_symmetric(cov: Any) -> Any:
 
 def _cholesky(cov: Array) -> jax.Array:
     """NaN unless `cov` is symmetric and positive definite."""
-    cov = _square(cov)
     symmetric = _is_symmetric(jax.lax.stop_gradient(cov))
     return jnp.linalg.cholesky(cov) + jnp.where(symmetric, 0, jnp.nan)
 

@@ -42,6 +42,7 @@ class Uncorrelated:
 @dataclass(frozen=True)
 class Correlated:
     factor: jax.Array  # lower triangular
+    cov: jax.Array | None = None  # if it is a function: its derivative costs less than the factor's
 
     def unmasked(self, v: jax.Array) -> jax.Array:
         return v
@@ -56,9 +57,9 @@ class Correlated:
         return -jnp.log(jnp.diagonal(self.factor) * math.sqrt(2 * math.pi)).sum()
 
     def trace_root(self, change: jax.Array, size: int) -> jax.Array:
-        # With B = L⁻¹ dL, which is triangular, L⁻¹ dC L⁻ᵀ is B + Bᵀ.
-        B = solve_triangular(self.factor, change, lower=True)
-        return jnp.where(jnp.eye(size, dtype=bool), math.sqrt(2) * B, B)
+        """Likewise, when the covariance moves by `change`."""
+        half = solve_triangular(self.factor, change, lower=True)
+        return solve_triangular(self.factor, half.T, lower=True) / math.sqrt(2)
 
 
 Noise: TypeAlias = Uncorrelated | Correlated

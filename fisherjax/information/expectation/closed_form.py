@@ -35,11 +35,11 @@ def closed_form(model: Gaussian, given: Given) -> jax.Array:
 
 
 def trace_parts(model: Gaussian, given: Given) -> Problem:
-    """Its `extras` are the mean and the noise."""
+    """Its `extras` are the mean, any covariance, and last what whitens the noise."""
 
     def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
         mean, noise = model.parts(params, *x)
-        return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)
+        return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)[::-1]
 
     return given.trace(parts, model.sources)
 
@@ -54,8 +54,8 @@ def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]
 
 @lru_cache(maxsize=128)
 def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
-    def summary(mean: jax.Array, values: jax.Array) -> jax.Array:
-        noise = kind(values)
+    def summary(mean: jax.Array, *values: jax.Array) -> jax.Array:
+        noise = kind(values[-1])
         return generic_sum(noise.whiten(mean)) + noise.log_normaliser(mean.size)
 
     varying = whole.extras[: 1 + (whole.extras[1] in whole.active)]
@@ -75,17 +75,17 @@ class ClosedForm(Expectation):
 
     def prepare(self, arguments: Arguments) -> Prepared:
         prepared = super().prepare(arguments)
-        mean, noise = self.common(prepared.shared)
+        common: list[Any] = self.common(prepared.shared)
         trace = None
-        if noise is not None and len(self.seam.varying) > 1:
-            root = self.factor(self._trace_root(noise)[0]).direct
-            trace, noise = panels(root, root), Linear(noise.value)
-        return prepared._replace(common=([mean, noise], trace))
+        if common[1] is not None and len(self.seam.varying) > 1:
+            root = self.factor(self._trace_root(common)[0]).direct
+            trace, common[1] = panels(root, root), Linear(common[1].value)
+        return prepared._replace(common=(common, trace))
 
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
         common, trace = prepared.common
-        ((mean, noise), flags), n = self.linear(common, local, flags), len(local.weights)
-        root = self.factor(self.columns([mean, noise], n, self.cut.size))
+        (linear, flags), n = self.linear(common, local, flags), len(local.weights)
+        root = self.factor(self.columns(linear, n, self.cut.size))
         curvature = from_factors(root, root, local.weights)
         if trace is None:
             return curvature, flags
@@ -97,25 +97,23 @@ class ClosedForm(Expectation):
         return Sandwich(self.columns(linear, point.n, width), None, jnp.zeros(point.n, bool))
 
     def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
-        mean, noise = linear
-
         def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:
             whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
             return whitened.reshape(-1, jacobian.shape[-1])
 
-        roots = [_over_rows(whiten, n, noise.value, mean.jacobian)]
-        if noise.jacobian is not None:
-            trace = self._trace_root(noise)
+        roots = [_over_rows(whiten, n, linear[-1].value, linear[0].jacobian)]
+        if linear[1].jacobian is not None:
+            trace = self._trace_root(linear)
             roots.append(jnp.broadcast_to(trace, (n, *trace.shape[1:])))
         return jnp.concatenate(roots, axis=1)
 
-    def _trace_root(self, noise: Linear) -> jax.Array:
+    def _trace_root(self, linear: list[Linear]) -> jax.Array:
         def root(values: jax.Array, jacobian: jax.Array) -> jax.Array:
             each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
             return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
 
-        jacobian = jnp.asarray(noise.jacobian)
-        return _over_rows(root, len(jacobian), noise.value, jacobian)
+        jacobian = jnp.asarray(linear[1].jacobian)
+        return _over_rows(root, len(jacobian), linear[-1].value, jacobian)
 
 
 def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:
