@@ -12,13 +12,23 @@ from fisherjax.compiling import QUICK  # the import also switches JAX to 64 bits
 
 
 def pytest_addoption(parser):
-    parser.addoption("--optimised", action="store_true", help="compile with XLA's default effort")
+    parser.addoption("--thorough", action="store_true", help="every case, and XLA's default effort")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest's last collections walk JAX's caches five times
 
 
 def pytest_configure(config):
     """Most of a test's time is the compilation of code that runs once."""
     gc.set_threshold(200_000, 20, 100)  # and tracing makes many objects, with few cycles
-    if not config.getoption("--optimised"):
+    if not config.getoption("--thorough"):
         options = QUICK | {"xla_cpu_parallel_codegen_split_count": 1}  # each worker has one core
         flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])

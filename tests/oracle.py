@@ -5,12 +5,21 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.flatten_util import ravel_pytree
 from scipy.integrate import quad_vec
 
 import fisherjax as fj
 from fisherjax.engine.cut import cut_of
 from fisherjax.information.problem import bind
+
+
+def cases(values, quick):
+    """For `parametrize`. Those after the first few run only with --thorough."""
+    values = [v if isinstance(v, tuple) else (v,) for v in values]
+    return [
+        pytest.param(*v, marks=[pytest.mark.thorough] * (i >= quick)) for i, v in enumerate(values)
+    ]
 
 
 def dense(loglik, params, y, x=None, weights=None):

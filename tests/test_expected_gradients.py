@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy import special, stats
-from oracle import by_differences, close, logit, logit_data
+from oracle import by_differences, cases, close, logit, logit_data
 
 import fisherjax as fj
 from fisherjax.support import binary, counts, finite, interval, positive, real, union
@@ -61,7 +61,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(MODELS, quick=5))
 def test_in_parameters_design_and_weights(name):
     def f(v):
         return log_det(fj.expected(MODELS[name], v[:2], v[2:5], weights=v[5:]))
@@ -108,7 +108,7 @@ def concentrations(t, times, **options):
     return diffrax.diffeqsolve(*arguments, saveat=saveat, stepsize_controller=steps, **options).ys
 
 
-@pytest.mark.parametrize("form", ["rows", "closure"])
+@pytest.mark.parametrize("form", cases(["rows", "closure"], quick=1))
 def test_sampling_times_of_an_ode(form):
     theta, times = np.array([2.0, 0.7]), np.array([0.3, 1.0, 2.5])
 

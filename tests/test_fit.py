@@ -12,6 +12,7 @@ import scipy.optimize
 import scipy.stats
 from jax.scipy import special, stats
 from oracle import (
+    cases,
     close,
     least_squares,
     logit,
@@ -245,7 +246,9 @@ def test_a_joint_total(rng):
         result.with_cov("sandwich")
 
 
-@pytest.mark.parametrize("adjoint", [diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint()])
+@pytest.mark.parametrize(
+    "adjoint", cases([diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint()], quick=1)
+)
 def test_an_ode_with_a_loose_tolerance(adjoint, rng):
     times = np.linspace(0.2, 4, 12)
     y = (2 * np.exp(-0.7 * times) + 0.05 * rng.normal(size=12))[None]

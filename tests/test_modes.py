@@ -7,7 +7,7 @@ import numpy as np
 import optimistix
 import pytest
 from jax.experimental.ode import odeint
-from oracle import agrees, close, dense
+from oracle import agrees, cases, close, dense
 
 import fisherjax as fj
 
@@ -100,11 +100,14 @@ ONE_EXACT = dense(one_solve(lambda k, t: jnp.exp(-k * t)), 0.7, Y, X["t"])
 
 @pytest.mark.parametrize(
     ("adjoint", "tolerance"),
-    [
-        (diffrax.ForwardMode(), 1e-10),
-        (diffrax.ForwardMode(), 1e-4),
-        (diffrax.DirectAdjoint(), 1e-10),
-    ],
+    cases(
+        [
+            (diffrax.ForwardMode(), 1e-10),
+            (diffrax.DirectAdjoint(), 1e-10),
+            (diffrax.ForwardMode(), 1e-4),
+        ],
+        quick=2,
+    ),
 )
 def test_diffrax(adjoint, tolerance, compilations):
     loglik = one_solve(by_diffrax(adjoint, tolerance))

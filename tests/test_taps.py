@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy.special import logsumexp
 from jax.scipy.stats import norm
-from oracle import agrees, cut
+from oracle import agrees, cases, cut
 
 import fisherjax as fj
 
@@ -93,7 +93,7 @@ def test_each_tap_is_found_and_right(name):
     agrees(loglik, params, y, x)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", cases(range(30), quick=10))
 def test_generated_likelihoods(seed):
     rng, params, y, x = problem(seed)
     terms = [list(TERMS.values())[i][0] for i in rng.choice(len(TERMS), rng.integers(2, 5))]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import close, dense, logit, logit_data, logit_information
+from oracle import cases, close, dense, logit, logit_data, logit_information
 
 import fisherjax as fj
 
@@ -27,7 +27,7 @@ def mixed_data(n):
     return params, rng.normal(size=n), rng.normal(size=(n, 3)), weights, rng.integers(0, 4, n)
 
 
-@pytest.mark.parametrize("n", [30, 5001])
+@pytest.mark.parametrize("n", cases([5001, 30], quick=1))
 @pytest.mark.parametrize("kind", [0, 1, 2], ids=["scores", "observed", "empirical"])
 def test_grad_in_parameters_data_and_weights(kind, n):
     """Some weights are 0, and their derivative is the information that the row would bring."""
