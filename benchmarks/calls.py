@@ -87,6 +87,27 @@ def streamed_fit(y, x):
     return fj.fit(GUMBEL, START, fj.stream(batches))
 
 
+def level(p, y):
+    def step(state, y):
+        total = state[1] + p[1]
+        gain, term = state[1] / total, stats.norm.logpdf(y, state[0], jnp.sqrt(total))
+        return (state[0] + gain * (y - state[0]), state[1] * (1 - gain) + p[0]), term
+
+    return jax.lax.scan(step, (0.0, 10.0), y)[1]
+
+
+def walk(n):
+    steps, noise = jax.random.normal(KEY, (2, n))
+    return (0.3 * steps.cumsum() + noise,)
+
+
+def process(t):
+    def cov(p):
+        return p[0] * jnp.exp(-abs(t[:, None] - t) / p[1]) + p[2] * jnp.eye(len(t))
+
+    return fj.expected(fj.gaussian(lambda p: p[3] * t, cov=cov), np.ones(4))
+
+
 def moved(t):
     return [5.0, 0.5], [6.0, 0.4], t
 
@@ -108,6 +129,8 @@ TRACEABLE = {
     "expected, gaussian": (lambda t: fj.expected(RINGING, CURVE, t), times, ROWS),
     "fit": (lambda y, x: fj.fit(GUMBEL, START, y, x), regression, ROWS),
     "fit, gaussian": (lambda y, t: fj.fit(RINGING, CURVE, y, t), signal, ROWS),
+    "fit, Kalman filter": (lambda y: fj.fit(fj.joint(level), np.ones(2), y), walk, (500, 50_000)),
+    "expected, dense cov": (process, times, (100, 1000)),
     "bias": (lambda t: fj.bias(RINGING, CURVE, t, fj.gaussian(ringing, 0.3)), times, ROWS),
     "wald_test": (lambda a, _: fj.wald_test(a, {"beta": 0}), fitted, ROWS),
     "lr_test": (fj.lr_test, fitted, ROWS),
@@ -145,9 +168,13 @@ DIRECT = {
     "Operator.eigh": (lambda op: op.eigh(3), made_operator, FEWER),
     "check": (lambda t: fj.check(COUNTS, [5.0, 0.5], t), times, FEWER),
     "linearity": (lambda t: fj.linearity(RINGING, CURVE, t, key=KEY), times, FEW),
-    "calibrate": (lambda t: fj.calibrate(RINGING, CURVE, t, key=KEY), times, FEW),
+    "calibrate": (lambda t: fj.calibrate(RINGING, CURVE, t, key=KEY, progress=False), times, FEW),
     "design.optimize": (lambda t: D.optimize(RINGING, CURVE, t), times, ROWS),
-    "design.optimize, 12 runs": (lambda t: D.optimize(RINGING, CURVE, t, runs=12), times, FEWER),
+    "design.optimize, 12 runs": (
+        lambda t: D.optimize(RINGING, CURVE, t, runs=12, progress=False),
+        times,
+        FEWER,
+    ),
     "geometry.distance": (lambda t: G.distance(COUNTS, *moved(t)), times, FEW),
     "geometry.volume": (lambda t: G.volume(COUNTS, [1, 0.1], [5, 1], t), times, (5, 500)),
 }

@@ -15,6 +15,7 @@ from fisherjax.information.problem import bind
     "masked",
     [
         lambda v, keep: v[keep].sum(),
+        lambda v, keep: (-keep * v).sum() + v[keep].sum(),
         lambda v, keep: v.at[keep].set(0).sum(),
         lambda v, keep: v[1:][keep[1:] & keep[:-1]].sum(),
         lambda v, keep: jax.lax.scan(lambda c, _: (c + v[keep].sum(), None), 0.0, length=2)[0],

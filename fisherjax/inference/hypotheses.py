@@ -11,6 +11,7 @@ import numpy as np
 from jax.scipy.special import gammaincc
 
 from fisherjax.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.compiling import jit
 from fisherjax.errors import InferenceError
 from fisherjax.inference.covariance import sandwich
 from fisherjax.inference.objective import expansion
@@ -45,9 +46,12 @@ class ChiSquared:
         return f"{self.name}: chi-squared {self.statistic:.6g}, df {self.df}, p {self.pvalue:.3g}"
 
 
+_upper_tail = jit(brief=True)(gammaincc)
+
+
 def chi_squared(name: str, statistic: Any, df: Any, ok: Any = True) -> ChiSquared:
     statistic = nan_unless(ok, namespace(statistic).maximum(statistic, 0))
-    pvalue = gammaincc(df / 2, statistic / 2)
+    pvalue = _upper_tail(df / 2, statistic / 2)
     df = int(df) if not is_traced(df) and not np.ndim(df) else df.astype(int)
     return ChiSquared(jax.device_put(statistic), df, pvalue, name)
 

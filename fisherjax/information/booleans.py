@@ -13,6 +13,7 @@ from fisherjax.engine.trace import trace
 from fisherjax.errors import ModelError
 from fisherjax.precision import widened
 
+_INDEXING = "gather", "scatter"
 Types = list[jax.ShapeDtypeStruct]
 
 
@@ -35,12 +36,17 @@ def with_booleans(
         if not booleans:
             raise
         return attempt(booleans)
-    if selecting := _reaching(found[0], booleans, _may_select):
-        try:  # `v[mask]` has no fixed shape, and must not pass for v[0] and v[1]
-            attempt(selecting)
+    # `v[mask]` has no fixed shape, and must not pass for v[0] and v[1].
+    indices, in_loops = (_reaching(found[0], booleans, f) for f in (_may_select, _hidden_indices))
+    if indices or in_loops:
+        try:
+            attempt(indices | in_loops)
         except ModelError as error:
-            if isinstance(error.__cause__, jax.errors.NonConcreteBooleanIndexError):
-                raise
+            if indices or isinstance(error.__cause__, jax.errors.NonConcreteBooleanIndexError):
+                raise ModelError(
+                    "A boolean array is used as an index. In place of v[mask], write "
+                    "jnp.where(mask, v, 0). To index by 0 and 1, pass it as integers."
+                ) from error
     return attempt(masks) if (masks := inverted(found[0], booleans)) else found
 
 
@@ -65,9 +71,12 @@ def inverted(likelihood: Likelihood, among: set[int]) -> set[int]:
 
 def _may_select(op: Op) -> Sequence[Var]:
     """The operands that may be an index with as many entries as the axis that it reads."""
-    if op.name.startswith(("gather", "scatter")):
-        return op.inputs[1:2] if set(op.inputs[1].shape[:-1]) & set(op.inputs[0].shape) else ()
-    return op.inputs if any(name.startswith(("gather", "scatter")) for name in op.contains) else ()
+    fits = op.name.startswith(_INDEXING) and set(op.inputs[1].shape[:-1]) & set(op.inputs[0].shape)
+    return op.inputs[1:2] if fits else ()
+
+
+def _hidden_indices(op: Op) -> Sequence[Var]:
+    return op.inputs if any(name.startswith(_INDEXING) for name in op.contains) else ()
 
 
 def _reaching(
