@@ -64,14 +64,15 @@ def per_observation(problem: Problem, matrix: Array) -> Any:
 def find_cancelled(
     problem: Problem, order: int, information: jax.Array, rows: Callable[[], Rows]
 ) -> jax.Array | None:
-    """Which parameters cancel out in a few `rows()`, or None if plainly none does."""
+    """Which parameters cancel out in a few `rows()`, or None if none is seen to."""
     likelihood, theta = problem.likelihood, problem.theta
     if not can_cancel(likelihood) or not (
         is_traced((theta, information))
         or looks_cancelled(np.asarray(theta), np.asarray(information))
     ):
         return None
-    return cancelled(likelihood, order, theta, problem.consts, information, rows())
+    absent = cancelled(likelihood, order, theta, problem.consts, information, rows())
+    return absent if is_traced(absent) or np.asarray(absent).any() else None
 
 
 def disagrees(
