@@ -101,9 +101,8 @@ def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Sear
     status = verdict(theta, here, box, proposal, trend, stuck, effort)
     status = xp.where((steps == 0) & ~taken, Status.BAD_START, status)
     heading = xp.where(taken & ((trend.drift > 0) | ~trend.adrift), trend.widest * step, heading)
-    heading = xp.where(
-        vanished(here, trend).any() & ~trend.adrift, vanished(here, trend) * xp.sign(theta), heading
-    )
+    gone = vanished(here, trend, box)
+    heading = xp.where(gone.any() & ~trend.adrift, gone * xp.sign(theta), heading)
 
     # The last step is too short to change the matrix, and needs no pass over the data.
     last = (status == Status.CONVERGED) & proposal.is_newton

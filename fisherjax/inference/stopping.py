@@ -66,9 +66,9 @@ def followed(
     return Trend(first, widest, stride, contraction, drift, adrift, idle)
 
 
-def vanished(here: Expansion, trend: Trend) -> Array:
-    """Which parameters had an effect, and now have none at all."""
-    return (natural_units(here) == 0) & (trend.widest > 0)
+def vanished(here: Expansion, trend: Trend, box: Box) -> Array:
+    """Which free parameters had an effect, and now have none at all."""
+    return (natural_units(here) == 0) & (trend.widest > 0) & (box.lo < box.hi)
 
 
 def verdict(
@@ -99,7 +99,7 @@ def verdict(
     # Stop before rounding makes the end of a slope look like a minimum.
     nothing_left = (decrement > here.magnitude / 10) & (here.magnitude < eps**0.6 * effort.weight)
     levelled = (decrement < eps**0.55 * unit + eps**0.625 * here.magnitude) | nothing_left
-    on_plateau = vanished(here, trend).any() & box.is_clear(theta) & effort.smooth
+    on_plateau = vanished(here, trend, box).any() & box.is_clear(theta) & effort.smooth
     soars = (natural_units(here) > trend.first * eps**-0.4).any()
     verdicts = {
         Status.DIVERGING: (levelled & (trend.drift >= 4))
