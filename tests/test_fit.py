@@ -219,7 +219,9 @@ def test_a_huber_loss_has_a_sandwich(rng):
     )
 
 
-def test_a_cox_model_with_a_needless_intercept(rng):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_cox_model_with_a_needless_intercept(seed):
+    rng = np.random.default_rng(seed)
     x = rng.normal(size=80)
     x = x[np.argsort(-rng.exponential(np.exp(-x)))]
 

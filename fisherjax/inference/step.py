@@ -80,7 +80,8 @@ def propose(theta: Array, here: Expansion, box: Box, metric: Array, radius: Any)
         _, first, free, _, _, _, original = state
         bowl = _bowl(matrix, gradient, free, noise)
         outside = ~(xp.linalg.norm(metric * bowl.newton) <= radius)
-        step = when(outside, lambda: _to_the_edge(bowl, metric, radius), bowl.newton) * free
+        own = xp.where(free, metric, 1)  # that of a held parameter may be rounding error
+        step = when(outside, lambda: _to_the_edge(bowl, own, radius), bowl.newton) * free
         stopped = free & box.blocks(theta, step)
         return (
             stopped.any(),
