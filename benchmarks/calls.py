@@ -129,7 +129,11 @@ TRACEABLE = {
     "expected, gaussian": (lambda t: fj.expected(RINGING, CURVE, t), times, ROWS),
     "fit": (lambda y, x: fj.fit(GUMBEL, START, y, x), regression, ROWS),
     "fit, gaussian": (lambda y, t: fj.fit(RINGING, CURVE, y, t), signal, ROWS),
-    "fit, Kalman filter": (lambda y: fj.fit(fj.joint(level), np.ones(2), y), walk, (500, 50_000)),
+    "fit, Kalman filter": (
+        lambda y: fj.fit(fj.joint(level), np.ones(2), y, progress=False),
+        walk,
+        (500, 50_000),
+    ),
     "expected, dense cov": (process, times, (100, 1000)),
     "bias": (lambda t: fj.bias(RINGING, CURVE, t, fj.gaussian(ringing, 0.3)), times, ROWS),
     "wald_test": (lambda a, _: fj.wald_test(a, {"beta": 0}), fitted, ROWS),
