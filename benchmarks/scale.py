@@ -12,7 +12,6 @@ import fisherjax as fj
 from benchmarks import cases
 from benchmarks.measure import interleaved, peak_megabytes, seconds
 from benchmarks.report import header, ms, require_close, row
-from fisherjax.engine.fusion import computed_once
 
 POOL = 4_000_000
 
@@ -64,8 +63,8 @@ def chirp(p, t):
 
 def floor(mean, t, p):
     """The mean and a product of the size of JᵀJ, without any derivative."""
-    J = p[:, None] * computed_once(mean(p, t), (p[0] > 0) * 1)
-    return J @ J.T
+    J = p[:, None] * t
+    return J @ J.T + mean(p, t).sum()
 
 
 def forecasts(pause, n=100_000):
