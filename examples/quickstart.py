@@ -5,15 +5,16 @@ the public domain, from K. A. Brownlee, Statistical Theory and Methodology in Sc
 Engineering (2nd edition, 1965).
 """
 
-from pathlib import Path
-
 import numpy as np
 from jax.scipy import stats
 
 import fisherjax as fj
 
-table = np.loadtxt(Path(__file__).with_name("stackloss.csv"), delimiter=",", skiprows=1)
-y, X = table[:, 0], np.column_stack([np.ones(len(table)), table[:, 1:]])
+y = [42, 37, 37, 28, 18, 18, 19, 20, 15, 14, 14, 13, 11, 12, 8, 7, 8, 8, 9, 15, 15]
+air = [80, 80, 75, 62, 62, 62, 62, 62, 58, 58, 58, 58, 58, 58, 50, 50, 50, 50, 50, 56, 70]
+water = [27, 27, 25, 24, 22, 23, 24, 24, 23, 18, 18, 17, 18, 19, 18, 18, 19, 19, 20, 20, 20]
+acid = [89, 88, 90, 87, 87, 87, 93, 93, 87, 80, 89, 88, 82, 93, 89, 86, 72, 79, 80, 82, 91]
+X = np.column_stack([np.ones(21), air, water, acid])
 
 
 def loglik(params, y, x):

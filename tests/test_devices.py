@@ -54,6 +54,7 @@ def test_two_processes_with_unequal_streams_and_with_global_arrays(here, tmp_pat
         agree(results(output, *processes), here, 10)
 
 
+@pytest.mark.thorough
 def test_the_choices_made_for_an_accelerator_change_no_result(here, tmp_path):
     output = tmp_path / "found.npz"
     agree(results(output, start(output, "as if accelerated")), here, 17)

@@ -124,6 +124,7 @@ def test_sampling_times_of_an_ode(form):
     close(jax.grad(f)(times, solved), by_differences(lambda v: f(v, decay), times), 1e-6)
 
 
+@pytest.mark.thorough
 def test_the_default_adjoint_gives_the_information_but_not_its_gradient():
     theta, times = np.array([2.0, 0.7]), np.array([[0.3, 1.0, 2.5]])
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from jax.scipy import stats
 from numpy.testing import assert_allclose
+from oracle import cases
 from test_reference import CASES, FOLDER, SUPPORTS, load, pytestmark  # noqa: F401
 
 import fisherjax as fj
@@ -90,7 +91,7 @@ def test_quasi_separation_in_bank_wages():
 NIST = FOLDER.parent / "nist"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in NIST.glob("*.dat")))
+@pytest.mark.parametrize("name", cases(sorted(path.stem for path in NIST.glob("*.dat")), quick=9))
 def test_nist(name):
     lines = (NIST / f"{name}.dat").read_text().splitlines()
     rows = [line.split()[2:] for line in lines[:60] if re.match(r"\s*b\d+ =", line)]
