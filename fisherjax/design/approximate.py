@@ -159,7 +159,7 @@ def _on_box(
         if done or stalls > (3 if least < 1e-7 else 10) or turn == turns - 1:
             break
         level = on_pool.sensitivity.max() + tolerance * abs(on_pool.level)
-        new = _above(certificate, level, max(4 * A.shape[-1], (w > 1e-3).sum()))
+        new = _above(certificate, level, max(4 * A.shape[-1], int((w > 1e-3).sum())))
         gap = max(certificate.excess, 0 if turn else _GRID)
         # A delicate dual needs its points on both sides of each peak.
         if certificate.excess > on_pool.excess + 10 * tolerance and not study.delicate:
