@@ -16,7 +16,14 @@ from fisherjax.blocks import aligned
 from fisherjax.compiling import jit
 from fisherjax.data import Unreadable
 from fisherjax.devices import cores, in_thread, lane_devices, on_cpu
-from fisherjax.engine.jaxprs import evaluate, factoring_cost, largest_value, opened, structure
+from fisherjax.engine.jaxprs import (
+    evaluate,
+    factoring_cost,
+    has_foreign_rules,
+    largest_value,
+    opened,
+    structure,
+)
 from fisherjax.engine.lapack import most_matrices
 from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError, ModelError, is_from_callback, listing
@@ -46,7 +53,8 @@ def batch(
     closed, results = jax.make_jaxpr(lambda *item: fn(*rebuilt(item)), return_shape=True)(*types)
     (jaxpr, consts), (shapes, tree) = opened(closed), jax.tree.flatten(results)
     # A derivative rule bakes in what it closes over, and is used if these are differentiated.
-    if not (slot := [] if is_traced((items, consts)) else _slot(structure(jaxpr))):
+    is_own = is_traced((items, consts)) and has_foreign_rules(jaxpr)
+    if not (slot := [] if is_own else _slot(structure(jaxpr))):
         slot += (
             _compile(jaxpr),
             largest_value(jaxpr),

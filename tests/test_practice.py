@@ -178,3 +178,13 @@ def test_the_gradient_of_a_batch_follows_the_rules_of_this_call():
         return jax.grad(lambda v: fj.batch(f, v).sum())(np.ones(2))
 
     close([slopes(1.0), slopes(3.0)], [[1, 1], [3, 3]])
+
+
+def test_a_truncation_inside_a_loop_is_still_checked():
+    def loglik(mu, y):
+        def step(total, y):
+            return total - jnp.arange(3.0)[(y - mu).astype(int)] * mu**2, None
+
+        return jax.lax.scan(step, 0.0, y)[0]
+
+    assert bind(loglik, 0.5, np.ones((2, 3)), None, None, None).likelihood.suspects

@@ -206,7 +206,7 @@ def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
     if _name(eqn) not in SMOOTH_RULES:
         for inner in (e for jaxpr in nested(eqn.params) for e in jaxpr.eqns):
             inner_names, inner_work = _inside(inner)
-            names |= inner_names | (set() if _compares_integers(inner) else {_name(inner)})
+            names |= inner_names | _own_names(inner)
             work += inner_work + sum(getattr(var.aval, "size", 0) for var in inner.outvars)
     if jax_function(eqn) in SMOOTH_FUNCTIONS:
         names = set()
@@ -216,8 +216,14 @@ def _inside(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
     return frozenset(names - _CALLS.keys()), work * eqn.params.get("length", 1)
 
 
-def _compares_integers(eqn: Any) -> bool:
-    return eqn.primitive.name in COMPARISONS and eqn.invars[0].aval.dtype.kind in "iub"
+def _own_names(eqn: Any) -> set[str]:
+    """A comparison of integers bends nothing, but the truncation that made them may."""
+    name = _name(eqn)
+    if name in COMPARISONS and eqn.invars[0].aval.dtype.kind in "iub":
+        return set()
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype.kind == "f":
+        return {"floor" if eqn.outvars[0].aval.dtype.kind in "iub" else name}
+    return {name}
 
 
 def factoring_cost(eqn: Any) -> int:
