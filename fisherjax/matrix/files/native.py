@@ -78,7 +78,7 @@ def _built(description: dict[str, Any]) -> PyTree:
         return _SEQUENCES[kind](map(_built, content))
     if kind in _MAPPINGS:
         return _MAPPINGS[kind]((key, _built(value)) for key, value in content)
-    return content if kind == "static" else np.broadcast_to(0.0, description["array"])
+    return content if kind == "static" else np.broadcast_to(0.0, [*map(int, description["array"])])
 
 
 def read(path: Path) -> Record:
@@ -96,7 +96,8 @@ def read(path: Path) -> Record:
         )
     if fields.get("version") != _VERSION:
         message = (
-            f"The file has format version {fields.get('version')}. Upgrade fisherjax to read it."
+            f"The file has format version {fields.get('version')!r}, not {_VERSION}. Upgrade "
+            "fisherjax to read it."
         )
         raise refusal(path, None, message)
     try:
@@ -116,6 +117,8 @@ def _restored(fields: dict[str, Any]) -> Record:
     require_distinct([*names, *gone])
     at = Fiducial(np.zeros(0), names, dropped=tuple(sorted(gone, key=list(values).index)))
     columns = [np.broadcast_to(np.array(values[n], dtype), matrix.shape[:-2]) for n in at.all_names]
+    if any(isinstance(v, float) and not np.isfinite(v) for v in values.values()):
+        raise ValueError("A value is not finite. Write null for an unknown one.")
     missing = frozenset(name for name in at.all_names if values[name] is None)
     at = replace(
         at,
@@ -123,7 +126,7 @@ def _restored(fields: dict[str, Any]) -> Record:
         missing=missing,
         marginalised=frozenset(fields["marginalised"]),
     ).labelled(fields["labels"])
-    if fields["tree"]:
+    if fields["tree"] and not missing:  # a tree has no place for a missing value
         order, layout = tuple(fields["tree_order"]), ravel(_built(fields["tree"]), dtype)[1]
         if sorted(order) != sorted(at.all_names) or sum(layout.sizes) != len(order):
             raise ValueError("Its tree does not match its names.")
