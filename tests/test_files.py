@@ -51,6 +51,12 @@ def test_a_file_of_format_version_1():
     close(G.transform(lambda p: p["b"] * p["h"]).matrix, [[16, 4], [4, 8]])
 
 
+def test_a_value_removed_from_json_is_missing(tmp_path):
+    fj.Fisher(np.eye(2), ["a", "b"], [1.0, 2.0]).save(path := tmp_path / "F.json")
+    path.write_text(path.read_text().replace('"a": 1.0', '"a": null'))
+    assert fj.load(path).params == {"a": None, "b": 2}
+
+
 def test_other_programs_open_what_we_write(tmp_path):
     for suffix in ("txt", "csv", "covmat"):
         F.save(path := tmp_path / f"{suffix}.{suffix}")
@@ -79,6 +85,33 @@ UNTIDY = [
     ("csv", "Ω\tb\n4.5\t1\n1\t2\n"),
     ("csv", '"Ω","b"\n"Ω",4.5,1\n"b",1,2\n'),
     ("CSV", "name, Ω, b,\nΩ, 4.5, 1,\nb, 1, 2,"),
+    # NumPy's savetxt
+    ("csv", "# Ω,b\n4.5,1\n1,2\n"),
+    ("csv", "# Ω b\n4.5 1\n1 2\n"),
+    ("csv", "# Made on Monday\n# Ω, b\n4.5,1\n1,2\n"),
+    ("txt", "# Ω,b\n4.5,1\n1,2\n"),
+    ("txt", "# Ω,b\n4.5 1\n1 2\n"),
+    ("txt", "# ['Ω', 'b']\n4.5 1\n1 2\n"),
+    ("dat", "# Fisher matrix\n# parameters: Ω b\n4.5 1\n1 2\n# The end\n"),
+    # MontePython
+    (
+        "txt",
+        "#        Ω,        b\n 4.500000e+00\t 1.000000e+00\t\n 1.000000e+00\t 2.000000e+00\t\n",
+    ),
+    # pandas and R
+    ("csv", "Survey, second year\n,Ω,b\n0,4.5,1\n1,1,2\n"),
+    ("csv", '"";"Ω";"b"\n"1";4,5;1\n"2";1;2\n'),
+    ("txt", '"Ω" "b"\n"1" 4.5 1\n"2" 1 2\n'),
+    ("txt", "\tΩ\tb\nb\t1\t2\nΩ\t4.5\t1\n"),
+    ("dat", "Ω 4.5 1\nb 1 2\n"),
+    # Spreadsheets
+    ("csv", "sep=;\r\n;Ω;b\r\nΩ;4,5;1\r\nb;1;2\r\n"),
+    ("csv", "sep=|\nΩ|b\n4.5|1\n1|2\n"),
+    ("csv", "Survey, second year,\nRun,7\n,,\n,Ω,b\nΩ,4.5,1\nb,1,2\n\nSource: DR 2,,\n"),
+    ("csv", "Survey,,\n,,\n,Ω,b\n,4.5,1\n,1,2\n"),
+    ("csv", 'Ω,b\n"4,5",1\n1,2\n'),
+    ("csv", "Ω,b,name\n1,2,b\n4.5,1,Ω\n"),
+    ("csv", ",Ω,b,note\nΩ,4.5,1,new\nb,1,2,old\n"),
 ]
 
 
@@ -87,6 +120,76 @@ def test_an_untidy_file_reads_like_a_clean_one(suffix, text, tmp_path):
     (path := tmp_path / f"F.{suffix}").write_bytes(text.encode())
     assert fj.load(path).names == ["Ω", "b"]
     close(fj.load(path).matrix, [[4.5, 1], [1, 2]])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    ["12.000,5;1.500\n1.500;2.000", "12,000.5;1,500\n1,500;2,000", "12\xa0000,5;1500\n1500;2000"],
+)
+def test_grouped_digits_are_read_if_one_number_settles_the_mark(rows, tmp_path):
+    (path := tmp_path / "F.csv").write_text(f"a;b\n{rows}\n", "utf-8")
+    close(fj.load(path).matrix, [[12000.5, 1500], [1500, 2000]])
+
+
+@pytest.mark.parametrize("p", [1, 4, 5])
+@pytest.mark.parametrize("with_sidecar", [False, True])
+def test_cosmicfish_lists_the_parameters_in_comments(p, with_sidecar, tmp_path):
+    items = [f"a{i}    \\alpha_{i}    {i / 4}" for i in range(p)]
+    header = ["", "A Fisher matrix", "", *(f"{i + 1:5}    {s}" for i, s in enumerate(items)), ""]
+    np.savetxt(path := tmp_path / "F.dat", np.eye(p) + 1, header="\n".join(header))
+    if with_sidecar:
+        path.with_suffix(".paramnames").write_text("\n".join(items))
+    G = fj.load(path)
+    assert G.params == {f"a{i}": i / 4 for i in range(p)}
+    assert G.labels == {f"a{i}": f"\\alpha_{i}" for i in range(p)}
+    close(G.matrix, np.eye(p) + 1)
+
+
+def test_a_parameter_with_no_variance_was_fixed(tmp_path):
+    (path := tmp_path / "F.covmat").write_text("#  a,  k,  b[0,1]\n2 0 1\n0 0 0\n1 0 3\n")
+    G = fj.load(path)
+    assert G.names == ["a", "b[0,1]"]
+    close(G.covariance(), [[2, 1], [1, 3]])
+
+
+def test_a_covariance_and_a_fisher_matrix_are_not_confused(tmp_path):
+    def load(file, title):
+        (tmp_path / file).write_text(f"# {title}\n# a\n4\n")
+        return float(fj.load(tmp_path / file).matrix[0, 0])
+
+    assert load("cov.dat", "Fisher matrix, from a Gaussian covariance") == 4
+    assert load("F.dat", "Inverse covariance") == 4
+    assert load("F.covmat", "Inverse of the Fisher matrix") == 0.25
+    for file, title, cause in [
+        ("F.dat", "Covariance matrix", "line 1: .*suffix .covmat"),
+        ("F.txt", "Fisher forecast: parameter covariance", "suffix .covmat"),
+        ("F.csv", "Fisher matrix inverse", "suffix .covmat"),
+        ("inv_fisher.dat", "", "The name speaks of a covariance"),
+        ("F.covmat", "Fisher matrix", "suffix .txt"),
+        ("F.covmat", "Correlation matrix", "save the covariance"),
+    ]:
+        with pytest.raises(fj.FileError, match=cause):
+            load(file, title)
+    with pytest.raises(fj.FileError, match="The name speaks of a covariance"):
+        F.save(tmp_path / "covariance.dat")
+
+
+@pytest.mark.parametrize("suffix", ["txt", "dat", "covmat", "csv"])
+def test_odd_names_come_back(suffix, tmp_path):
+    odd = [["a;b", "z"], ["a,", "b"], ["1", "2"], ["0.5", "x"], ['"a"', "sep=;"], ["covariance"]]
+    if suffix == "csv":
+        odd += [
+            ["# a", "#b"],
+            ["a", "parameter"],
+            ["a 1 2 3"],
+            ["a\tb", "1;2;3;4"],
+            ["a\n1,2", "Fisher matrix"],
+        ]
+    for names in odd:
+        G = fj.Fisher(np.eye(len(names)) + 1, names)
+        G.save(path := tmp_path / f"F.{suffix}")
+        assert fj.load(path).names == names
+        close(fj.load(path).matrix, G.matrix)
 
 
 def test_sidecars(tmp_path):
@@ -122,6 +225,16 @@ REFUSED = [
     ("csv", ",a,b\na,1,0\nc,0,1\n", "line 3: No column"),
     ("csv", ",a,b\na,1,0\n", "line 2: .*truncated"),
     ("csv", ";a;b\na;1,234;0\nb;0;1\n", "line 2: The comma"),
+    ("csv", ";a;b\na;12.000;0\nb;0;1.500\n", "line 2: The point"),
+    ("csv", "a,b,c\nn/a,1,2\n1,5,0\n2,0,5\n", "line 2: 'n/a'"),
+    ("csv", "a,b,c\n,1,2\n1,5,0\n2,0,5\n", "line 2: ''"),
+    ("csv", "a,b,c\n1,5,0\n2,0,5\n", "line 3: .*truncated"),
+    ("csv", ",a,b,c\na,4,1\nb,1,2\n", "line 2: No column"),
+    ("txt", "# a b c\nn/a 1 2\n1 5 0\n2 0 5\n", "line 2: 'n/a'"),
+    ("csv", "a,b\nkm,s\n4,1\n1,2\n", "line 2: Both this line and line 1"),
+    ("txt", "# Fisher matrix\n4 1\n1 2\n", "no names"),
+    ("covmat", "# a b\n0 1\n1 2\n", "not positive definite"),
+    ("covmat", "# a\n0\n", "all zeros"),
     ("csv", "4,1\n1,2\n", "no names"),
     ("csv", "\n", "empty"),
     ("json", '{"format": "fisherjax.Fisher",\n"vers', "line 2: .*truncated"),

@@ -1,4 +1,4 @@
-"""CosmicFish and Euclid `.txt` with `.paramnames`, and CosmoMC and Cobaya `.covmat`."""
+"""A Fisher matrix in `.txt` or `.dat` with `.paramnames`, and a covariance in `.covmat`."""
 
 import re
 from itertools import compress
@@ -8,16 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from fisherjax.errors import MatrixError, listing
-from fisherjax.matrix.files.text import (
-    Line,
-    digits,
-    number,
-    read_text,
-    refusal,
-    require_names,
-    square,
+from fisherjax.matrix.files.headings import (
+    COVARIANCE,
+    FISHER,
+    kind_in,
+    only,
+    require_kind,
 )
+from fisherjax.matrix.files.layout import Table, named_matrix, parsed
+from fisherjax.matrix.files.text import Line, digits, number, read_text, refusal, require_names
 from fisherjax.matrix.record import Record, from_covariance, recorded
+
+_AS_SAVED = re.compile(r"# (\S+(?: \S+)*)\n((?:-?\d\.\d{16}e[-+]\d+ ?)+)\n")
 
 
 class _Entry(NamedTuple):
@@ -28,28 +30,20 @@ class _Entry(NamedTuple):
 
 
 def read_fisher(path: Path) -> Record:
-    header, rows, finished = _read_table(path)
-    sidecar = path.with_suffix(".paramnames")
-    entries = _read_sidecar(sidecar) if sidecar.exists() else []
-    p = len(rows[0].cells)
-    if (
-        header
-        and entries
-        and (len(header.cells) != p or {e.name for e in entries}.isdisjoint(header.cells))
-    ):
-        header = None  # a comment in words
-    if not header and not entries:
-        raise refusal(
-            path, 1, f"The parameters have no names. Add a first line '# a b c', or {sidecar.name}."
-        )
-    matrix = square(path, rows, len(header.cells) if header else p, finished)
-    if entries and len(entries) != p:
-        message = (
-            f"There are {len(entries)} names for the {p} parameters of {path.name}. List each once."
-        )
-        raise refusal(sidecar, entries[-1].line, message)
-    names = header.cells if header else [entry.name for entry in entries]
-    require_names(path, names, [header.number if header else 1] * p)
+    table, sidecar = _read_table(path), _sidecar(path)
+    # Programs write both kinds of matrix as .dat, so there the file's name is evidence too.
+    name_says = [(None, path.stem)] if path.suffix.lower() == ".dat" else []
+    require_kind(path, [*table.remarks, *name_says], FISHER)
+    entries = _read_sidecar(sidecar)
+    # Beside a sidecar, a line with none of its names is a comment in words.
+    header = only(path, _agreeing(table.headers, entries) if entries else table.headers)
+    if entries and not header and not table.labels:
+        _require_one_each(path, entries, len(table.rows[0].cells))
+        header = Line(1, [entry.name for entry in entries])
+    names, matrix = named_matrix(path, table, header)
+    if not entries and [item.split()[0] for _, item in table.listed] == names:
+        entries = _entries(path, table.listed)  # CosmicFish's header repeats its sidecar
+    _require_one_each(path, entries, len(names))
 
     # Euclid's two files spell some names differently. Then the header's stand, by position.
     own = {entry.name: entry for entry in entries}
@@ -67,47 +61,59 @@ def read_fisher(path: Path) -> Record:
 
 
 def read_covariance(path: Path) -> Record:
-    header, rows, finished = _read_table(path)
-    if not header:
-        raise refusal(path, 1, "The parameters have no names. Add a first line such as '# a b c'.")
-    names = header.cells
-    require_names(path, names, [header.number] * len(names))
-    covariance = square(path, rows, len(names), finished)
-    # Beside a chain, the sidecar lists derived parameters too.
-    sidecar = path.with_suffix(".paramnames")
-    entries = _read_sidecar(sidecar) if sidecar.exists() else []
+    table = _read_table(path)
+    require_kind(path, table.remarks, COVARIANCE)
+    entries = _read_sidecar(_sidecar(path))  # beside a chain, it lists derived parameters too
+    header = only(path, _agreeing(table.headers, entries) or table.headers)
+    names, covariance = named_matrix(path, table, header)
     labels = {entry.name: entry.label for entry in entries if entry.label and entry.name in names}
+    whole = recorded(covariance, names, labels=labels)
+    free = np.flatnonzero(whole.matrix.any(axis=0))  # CosmoMC gives a fixed parameter zeros
+    if not free.size:
+        raise refusal(path, None, "The covariance is all zeros. It needs a parameter that varies.")
+    at = whole.at.keeping(free, marginalising=False)
     try:
-        return from_covariance(recorded(covariance, names, labels=labels))
+        return from_covariance(whole._replace(matrix=whole.matrix[np.ix_(free, free)], at=at))
     except MatrixError as error:
         raise refusal(path, None, str(error)) from None
 
 
-def _read_table(path: Path) -> tuple[Line | None, list[Line], bool]:
-    """The last line of words before the numbers that could name them, and the rows."""
-    text, words, rows = read_text(path), list[Line](), list[Line]()
-    for i, line in enumerate(text.split("\n"), 1):
-        cells, is_comment = line.partition("#")[0].split(), line.lstrip().startswith("#")
-        if not rows and (is_comment or (cells and all(number(cell) is None for cell in cells))):
-            words.append(Line(i, line.strip().lstrip("#").split()))
-        elif cells:
-            rows.append(Line(i, cells))
-    if not rows:
-        raise refusal(path, 1, "There are no numbers: the file is truncated, or holds no matrix.")
-    words = [line for line in words if line.cells]
-    fitting = [line for line in words if len(line.cells) == len(rows[0].cells)]
-    if len(fitting) > 1 and not path.with_suffix(".paramnames").exists():
+def _read_table(path: Path) -> Table:
+    table = parsed(path, text := read_text(path), spreadsheet=False)
+    # In exactly the form that we write, the header is names, even "a," or "matrix".
+    if (saved := _AS_SAVED.match(text)) and len(saved[1].split()) == len(saved[2].split()):
+        return table._replace(headers=[Line(1, saved[1].split())], remarks=[], labels=[])
+    return table
+
+
+def _agreeing(headers: list[Line], entries: list[_Entry]) -> list[Line]:
+    """The headers that share the most names with the sidecar, and at least one."""
+    shared = [len({entry.name for entry in entries} & set(header.cells)) for header in headers]
+    return [header for header, n in zip(headers, shared, strict=True) if 0 < n == max(shared)]
+
+
+def _require_one_each(path: Path, entries: list[_Entry], p: int) -> None:
+    if entries and len(entries) != p:
         message = (
-            f"Both this line and line {fitting[0].number} could name the parameters. Remove one."
+            f"There are {len(entries)} names for the {p} parameters of {path.name}. List each once."
         )
-        raise refusal(path, fitting[-1].number, message)
-    return (fitting or words)[-1] if words else None, rows, text[-1].isspace()
+        raise refusal(_sidecar(path), entries[-1].line, message)
+
+
+def _sidecar(path: Path) -> Path:
+    upper = path.with_suffix(".PARAMNAMES")
+    lower = path.with_suffix(".paramnames")
+    return upper if upper.exists() and not lower.exists() else lower
 
 
 def _read_sidecar(path: Path) -> list[_Entry]:
-    """Lines of a name, a LaTeX label and a value, of which the last two may be missing."""
-    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in read_text(path).split("\n"))
-    numbered = [(i, line) for i, line in enumerate(lines, 1) if line]
+    text = read_text(path) if path.exists() else ""
+    lines = (re.sub(r"(^|\s)#.*", "", line).strip() for line in text.split("\n"))
+    return _entries(path, [(i, line) for i, line in enumerate(lines, 1) if line])
+
+
+def _entries(path: Path, numbered: list[tuple[int, str]]) -> list[_Entry]:
+    """The name, the LaTeX label and the value in each line. The last two may be missing."""
     ends = [re.search(r"\S (\S+)$", line) for _, line in numbered]
     all_valued = all(end and number(end[1]) is not None for end in ends)
     entries = []
@@ -126,6 +132,9 @@ def _read_sidecar(path: Path) -> list[_Entry]:
 
 
 def fisher_texts(F: Record, path: Path) -> dict[Path, str]:
+    if path.suffix.lower() == ".dat" and (kind := kind_in(path.stem)) not in (None, FISHER):
+        message = f"The name speaks of a {kind}, but the file would hold a {FISHER}. Use another."
+        raise refusal(path, None, message)
     at, labels, lines = F.at, F.at.latex, []
     for name, value in zip(F.at.names, np.asarray(at.values).tolist(), strict=False):
         label = " ".join(labels.get(name, "").split())

@@ -14,6 +14,7 @@ from fisherjax.matrix.record import Record
 _FORMATS: dict[str, tuple[Callable[[Path], Record], Callable[[Record, Path], dict[Path, str]]]] = {
     ".json": (native.read, native.texts),
     ".txt": (cosmology.read_fisher, cosmology.fisher_texts),
+    ".dat": (cosmology.read_fisher, cosmology.fisher_texts),
     ".covmat": (cosmology.read_covariance, cosmology.covariance_texts),
     ".csv": (spreadsheet.read, spreadsheet.texts),
 }
@@ -22,7 +23,7 @@ _FORMATS: dict[str, tuple[Callable[[Path], Record], Callable[[Record, Path], dic
 def _suffix(path: Path) -> str:
     if path.suffix.lower() not in _FORMATS:
         message = (
-            "The suffix must be .json, .txt or .csv for a Fisher matrix, or .covmat for a "
+            "The suffix must be .json, .txt, .dat or .csv for a Fisher matrix, or .covmat for a "
             "covariance."
         )
         raise refusal(path, None, message)
