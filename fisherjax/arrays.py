@@ -133,6 +133,8 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
             "is categorical: pass its codes (.cat.codes in pandas), or indicator columns",
             len(series),
         )
+    if kind == nw.Unknown:  # big-endian, complex or sparse, among others
+        return _numbers(np.asarray(series.to_native()))
     if kind in (nw.Int128, nw.UInt128):
         return _column(series.cast(nw.Float64))
     if not (kind.is_numeric() or kind in (nw.Boolean, nw.Object, nw.List, nw.Array)):

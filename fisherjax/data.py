@@ -1,5 +1,6 @@
 """Responses, covariates and weights as arrays that line up."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Number
@@ -17,9 +18,15 @@ from fisherjax.arrays import (
     as_arrays,
     is_traced,
     leaf_name,
+    on_host,
 )
-from fisherjax.devices import fetched, shards_of
+from fisherjax.devices import fetched, on_cpu, shards_of
 from fisherjax.errors import DataError, listing, name_rows
+
+_NARROW, _SCANNED = 8, 1 << 16  # columns, and numbers of a wider array
+_GOLDEN = (5**0.5 - 1) / 2
+_CHEAP = 1 << 16  # numbers, which take less time than starting a program does
+_SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096
 
 
 @dataclass(frozen=True)
@@ -180,9 +187,44 @@ def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
     return array
 
 
-def scattered(count: int, n: int) -> np.ndarray:
-    """Some of `n` rows. Multiples of the golden ratio fall in step with no period of the data."""
-    return np.sort((np.arange(count) * 0.6180339887498949 % 1 * n).astype(int))
+def scattered(count: int, n: Any) -> Any:
+    """Returns one of `n` rows from each of `count` equal runs. `n` may be traced.
+
+    Multiples of the golden ratio place it there, and fall in step with no period of the data.
+    """
+    edges = np.arange(count + 1) * n // max(count, 1)
+    return edges[:-1] + (np.arange(count) * _GOLDEN % 1 * (edges[1:] - edges[:-1])).astype(int)
+
+
+def rounded_count(n: int, work: float = 0) -> int:
+    """Returns `n` rounded up to one of a few sizes, so that other counts share its compiled code.
+
+    That is a power of two if the rows, which give rise to `work` numbers each, cost little.
+    """
+    power = 1 << (n - 1).bit_length()
+    step = min(max(1, power // (2 * _SIZES_PER_OCTAVE)), _MOST_PADDING)
+    return power if power * work <= _CHEAP else -(-n // step) * step
+
+
+def may_hold_inf(array: Any) -> bool:
+    """Whether floats may be infinite. Values that cannot be read are taken to, in a few columns.
+
+    Scanning a wide matrix would cost a third of a regression's time, so only some of its rows are
+    read. An inf that is missed can only lead to a refusal.
+    """
+    columns = math.prod(array.shape[1:])
+    is_on_host = isinstance(array, jax.Array) and not is_traced(array) and on_cpu()
+    if not (isinstance(array, np.ndarray) or (is_on_host and array.is_fully_addressable)):
+        return columns <= _NARROW
+    array = np.asarray(array)
+    if columns > _NARROW and array.size > _SCANNED:
+        array = array[scattered(max(1, _SCANNED // columns), len(array))]
+    return bool(np.isinf(array).any())
+
+
+def first_rows(tree: PyTree, n: int) -> PyTree:
+    """Returns `n` rows of each leaf. A longer one is cut on the host, which compiles nothing."""
+    return jax.tree.map(lambda leaf: leaf if len(leaf) == n else on_host(leaf)[:n], tree)
 
 
 def valid_weights(weights: Any) -> Any:

@@ -1,10 +1,11 @@
 """Where arrays live: on which kind of device, and over which mesh or processes."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fisherjax.errors import DataError, FisherError
 
 MOST_LANES = 8
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _POOL = ThreadPoolExecutor(64, "fisherjax")  # threads start when they are needed
 
 
@@ -28,6 +30,27 @@ def cores() -> int:
     return (
         len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
     )
+
+
+def host_memory() -> int:
+    """Returns the bytes that this process may use: the machine's, or less in a container or job."""
+    limits, process = [psutil.virtual_memory().total], psutil.Process()
+    if hasattr(process, "rlimit"):
+        limits += [process.rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)]
+    texts = (file.read_text().strip() for file in _memory_limit_files() if file.is_file())
+    limits += [int(text) for text in texts if text.isdigit()]  # "max" is no limit
+    return min(limit for limit in limits if limit > 0)
+
+
+def _memory_limit_files() -> Iterator[Path]:
+    """Yields those of this process's control groups and their parents, in versions 2 and 1."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else ():
+        _, controllers, path = line.split(":", 2)
+        for group in (own := Path(path.lstrip("/")), *own.parents):
+            if not controllers:
+                yield _GROUPS / group / "memory.max"
+            elif "memory" in controllers.split(","):
+                yield _GROUPS / "memory" / group / "memory.limit_in_bytes"
 
 
 def in_thread[Result](f: Callable[..., Result], *arguments: Any) -> Future[Result]:

@@ -10,6 +10,8 @@ import numpy as np
 from fisherjax.arrays import Array, is_traced, on_host
 from fisherjax.errors import DataError, name_rows
 
+_MISSING = "NAType", "MaskedConstant"
+
 
 def read_labels(ids: Any, kept: Array) -> Array:
     """One for each row. Those that are not `kept` may have any, or none."""
@@ -35,8 +37,9 @@ def read_labels(ids: Any, kept: Array) -> Array:
     if is_traced(labels):
         return labels
     missing = np.array(series.is_null().to_numpy()) if is_series else np.zeros(len(kept), bool)
+    missing |= np.ma.getmask(ids)
     if labels.dtype == object:
-        missing |= [label is None or type(label).__name__ == "NAType" for label in labels]
+        missing |= [label is None or type(label).__name__ in _MISSING for label in labels]
     missing[~missing] = labels[~missing] != labels[~missing]
     if len(rows := np.flatnonzero(missing if is_traced(kept) else missing & kept)):
         raise DataError(

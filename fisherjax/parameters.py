@@ -1,6 +1,7 @@
 """Parameter pytrees as flat vectors with names."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -111,10 +112,14 @@ def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, 
 
 def laid_out(params: PyTree, root: str = "theta") -> tuple[list[Any], Layout]:
     """The real leaves of `params`, and where they sit."""
-    paths, treedef = jax.tree.flatten_with_path(as_arrays(params, numbers_only=True))
+    tree = as_arrays(params, numbers_only=True)
+    paths, treedef = jax.tree.flatten_with_path(tree)
     labels = tuple(leaf_name(path, root) for path, _ in paths)
     leaves = [leaf for _, leaf in paths]
-    shapes = tuple(map(_shape, labels, leaves))
+    shapes = tuple(
+        None if is_state else _shape(label, leaf)
+        for label, leaf, is_state in zip(labels, leaves, _state_flags(tree), strict=True)
+    )
     real = [leaf for leaf, shape in zip(leaves, shapes, strict=True) if shape is not None]
     static = tuple(
         _static(leaf) for leaf, shape in zip(leaves, shapes, strict=True) if shape is None
@@ -126,6 +131,22 @@ def laid_out(params: PyTree, root: str = "theta") -> tuple[list[Any], Layout]:
             "A dataclass needs jax.tree_util.register_dataclass."
         )
     return real, layout
+
+
+def _state_flags(tree: PyTree) -> list[bool]:
+    """Returns for each leaf whether Flax keeps it beside the weights, as a running mean is."""
+    nnx = sys.modules.get("flax.nnx")
+
+    def is_variable(node: object) -> bool:
+        return nnx is not None and isinstance(node, nnx.Variable)
+
+    def is_state(path: tuple[Any, ...], node: object) -> bool:
+        if nnx is not None and is_variable(node):
+            return not isinstance(node, nnx.Param)
+        return jax.tree_util.DictKey("batch_stats") in path
+
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=is_variable)
+    return [is_state(path, node) for path, node in nodes for _ in jax.tree.leaves(node)]
 
 
 def _shape(label: str, leaf: Any) -> tuple[int, ...] | None:

@@ -139,6 +139,12 @@ class Feed:
         """The rows in earlier processes, once they are counted."""
         return sum(self.tally.counts[: jax.process_index()]) if self.tally else 0
 
+    def dtypes(self, data: Data) -> list[np.dtype]:
+        """Returns the types that the arrays of `data` had in the first batch."""
+        assert self._layout is not None
+        first = dict(zip(self._layout[0].labels, self._layout[0].leaves, strict=True))
+        return [first[data.labels[i]].dtype for i in data.numeric]
+
     def row_bytes(self, labels: Sequence[str]) -> int:
         return 8 * (1 + sum(self._leaf(label).size for label in labels))
 

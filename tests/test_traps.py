@@ -217,7 +217,7 @@ def test_an_invalid_branch_that_is_not_selected(term, rng):
 @pytest.mark.parametrize(
     ("loglik", "y", "error", "message"),
     [
-        (lambda p, y: -((y / p) ** 1.5), [1.0, 0], fj.DerivativeError, "power at 0"),
+        (lambda p, y: -((y + p - 1) ** 1.5), [1.0, 0], fj.DerivativeError, "power at 0"),
         (lambda p, y: jnp.log(stats.norm.cdf(p * y)), [1.0, -40], fj.ModelError, "logcdf"),
         (lambda p, y: stats.poisson.logpmf(y, p), [1, 2.5], fj.ModelError, "whole number"),
         (lambda p, y: -(p**2) + jnp.log(y), [1, -1], fj.ModelError, "support"),

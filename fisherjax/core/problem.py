@@ -8,6 +8,7 @@ import numpy as np
 
 from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace
 from fisherjax.blocks import Block
+from fisherjax.data import rounded_count, scattered
 from fisherjax.devices import take_rows
 from fisherjax.engine.fold import fold, fold_stream
 from fisherjax.engine.job import Job
@@ -147,21 +148,27 @@ def constant(problem: Problem) -> Problem:
 
 
 def sample(problem: Problem, most: int) -> Rows:
-    """Rows from all over the data, with explicit weights."""
-    data, weights = problem.rows
-    job = Pass(problem.likelihood, 1)
-    size = min(problem.n, most, job.chunk_rows(alone=True))
+    """Returns rows from all over the data, with explicit weights.
+
+    Repeats of weight 0 round their number up, so that other data sets share compiled code.
+    """
+    (data, weights), job = problem.rows, Pass(problem.likelihood, 1)
+    most = min(most, job.chunk_rows(alone=True))
+    count = min(problem.n, most)
+    size = min(rounded_count(count, job.work), most)
+    places = np.append(np.arange(count), scattered(size - count, count))
     if weights is None:
         weights = np.ones((size, *problem.likelihood.value.shape))
-        index = np.arange(size) * problem.n // size
+        index = scattered(count, problem.n)[places]
     elif problem.joint:
         index = np.zeros(1, int)
     else:
         # Rows of weight 0 may hold anything, so choose among the others.
         xp = namespace(weights)
         rank = xp.cumsum(weights > 0)
-        index = xp.searchsorted(rank, xp.arange(size) * rank[-1] // size + 1) % problem.n
+        index = xp.searchsorted(rank, scattered(count, rank[-1])[places] + 1) % problem.n
         weights = weights[index]
+    weights = (weights.T * (np.arange(size) < count)).T
     return Rows([take_rows(leaf, index) for leaf in data], weights.astype(problem.theta.dtype))
 
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
+from fisherjax.data import scattered
 from fisherjax.design.draws import Draws
 from fisherjax.design.spaces import Box, Space
 from fisherjax.engine.sizes import require_room
@@ -64,11 +65,9 @@ class Source:
         require_room(K * len(points) * self.rowwise.rank, p, np.dtype(float), 4, remedy)
         A, doubtful = self._roots(points)
         k = int(np.argmax(doubtful.any(axis=1)))
-        spread = np.linspace(0, len(points) - 1, _CHECKED).astype(int)
-        index = np.resize(
-            np.append(np.flatnonzero(doubtful[k])[:: 1 + doubtful[k].sum() // 16], spread[::2]),
-            _CHECKED,
-        )
+        suspects = np.flatnonzero(doubtful[k])
+        chosen = scattered(min(len(suspects), _CHECKED // 2), len(suspects))
+        index = np.append(suspects[chosen], scattered(_CHECKED - len(chosen), len(points)))
         absent = self._cancelled(k, points[index])
         for i in np.flatnonzero(absent):  # it must cancel where it seems most informative, too
             index[0] = np.argmax(abs(A[k, ..., i]).max(axis=-1))

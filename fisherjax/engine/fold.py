@@ -5,15 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial, reduce
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fisherjax.arrays import PyTree, is_traced
-from fisherjax.blocks import Block
+from fisherjax.blocks import Block, aligned
+from fisherjax.compiling import is_outermost
+from fisherjax.data import rounded_count
 from fisherjax.devices import MOST_LANES, cores, fetched, in_thread, lane_devices, on_cpu, shards_of
-from fisherjax.engine.job import Job, compiled
+from fisherjax.engine import job as run
+from fisherjax.engine.control import equal_groups
+from fisherjax.engine.job import Job
 from fisherjax.streams import Feed, traced_stream
 
 _BLOCK_BYTES = 4 << 20  # of data for each dispatch from the host
@@ -35,14 +39,38 @@ def fold(job: Job, arguments: PyTree, rows: PyTree, n: int, plan: Plan | None = 
     block or more, of which only the first `n` rows count.
     """
     if shards := shards_of(jax.tree.leaves(rows)):
-        found = compiled(job).sharded(n, shards, arguments, rows)
+        found = run.sharded(job, n, shards, arguments, rows)
         return found if is_traced(found) else jax.device_put(jax.tree.map(fetched, found))
     plan = plan or make_plan(job, arguments, rows, n)
     # Inside `jit`, even a result of concrete arguments is traced.
-    if plan.lanes and not is_traced((rows, shared := compiled(job).prepare(arguments))):
+    if plan.lanes and not is_traced((rows, shared := run.prepare(job, arguments))):
         return _in_lanes(job, shared, jax.tree.map(np.asarray, rows), n, plan)
-    run = compiled(job).brief if n * job.work <= _BRIEF else compiled(job).whole
-    return run(n, arguments, rows)
+    if not is_outermost():
+        return run.whole(job, n, arguments, rows)
+    length = padded_count(job.work, rows, n)
+    size = equal_groups(length, job.chunk_rows(alone=True))[1]
+    loop = run.briefly_padded if length * job.work <= _BRIEF else run.padded
+    return loop(job, length, size, n, arguments, jax.tree.map(partial(_filled, length), rows))
+
+
+def padded_count(work: float, rows: PyTree, n: int) -> int:
+    """Returns how many rows a fold reads, of which `n` count. Only the host pads them."""
+    return rounded_count(n, work) if is_outermost() and _is_on_host(rows) else n
+
+
+def _is_on_host(rows: PyTree) -> bool:
+    leaves = jax.tree.leaves(rows)
+    has_keys = not all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)  # NumPy holds none
+    return on_cpu() and not (is_traced(leaves) or has_keys or shards_of(leaves))
+
+
+def _filled(length: int, leaf: Any) -> Any:
+    """Returns `length` rows, of which those that `leaf` lacks repeat its last."""
+    if len(leaf) == length:
+        return leaf
+    leaf, filled = np.asarray(leaf), aligned((length, *leaf.shape[1:]), leaf.dtype)
+    filled[: len(leaf)], filled[len(leaf) :] = leaf, leaf[-1]
+    return filled
 
 
 def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
@@ -54,12 +82,8 @@ def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
 
 
 def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
-    on_host = on_cpu() and not is_traced((arguments, rows))
-    leaves = jax.tree.leaves(rows)
-    on_host &= all(isinstance(leaf.dtype, np.dtype) for leaf in leaves)  # NumPy has no PRNG keys
-    if shards_of(leaves) or not (
-        on_host and leaves and n >= MOST_LANES * job.chunk_rows(alone=False)
-    ):
+    is_direct = _is_on_host(rows) and not is_traced(arguments)
+    if not (is_direct and jax.tree.leaves(rows) and n >= MOST_LANES * job.chunk_rows(alone=False)):
         return 0
     # Each lane has a state to fill and merge, which must be small beside the data.
     room = min(_STATE_BYTES, max(_bytes(rows), _BLOCK_BYTES))
@@ -68,9 +92,7 @@ def _count_lanes(job: Job, arguments: PyTree, rows: PyTree, n: int) -> int:
 
 
 def _state_bytes(job: Job, arguments: PyTree) -> int:
-    return _bytes(
-        jax.eval_shape(compiled(job).start, jax.eval_shape(compiled(job).prepare, arguments))
-    )
+    return _bytes(jax.eval_shape(lambda given: run.start(job, run.prepare(job, given)), arguments))
 
 
 def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyTree:
@@ -79,8 +101,8 @@ def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyT
     XLA runs a loop of cache-sized steps on one core. Blocks of a fixed size also bound the copy
     that JAX makes of NumPy data, and serve any number of rows without compiling again.
     """
-    run, (lanes, length) = compiled(job), plan
-    states = [run.start(shared) for _ in range(lanes)]
+    lanes, length = plan
+    states = [run.start(job, shared) for _ in range(lanes)]
     # Edges at multiples of 64 rows keep a block aligned, so that JAX can read it in place.
     edges = [
         n * lane // lanes // 64 * 64 if n > 4096 else n * lane // lanes for lane in range(lanes)
@@ -95,7 +117,7 @@ def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyT
             offset = max(0, min(first, n - length))
             block = jax.tree.map(lambda leaf, at=offset: leaf[at : at + length], rows)
             span = np.array([first - offset, min(end - offset, length), offset])
-            state, latest = run.advance(shared, state, block, span)
+            state, latest = run.advance(job, shared, state, block, span)
             jax.block_until_ready(running)  # two blocks in flight keep the core busy
             running = latest
         return jax.block_until_ready(state)
@@ -106,7 +128,7 @@ def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyT
         states = [each.result() for each in started]
     finally:
         stop.set()  # on an interrupt, or an error in one lane
-    return run.finish(shared, states)
+    return run.finish(job, shared, states)
 
 
 def block_rows(job: Job, row_bytes: int) -> int:
@@ -126,16 +148,15 @@ def fold_stream(
 
     The caller's thread reads, since a database cursor may belong to it, while others compute.
     """
-    run = compiled(job)
-    if is_traced(shared := run.prepare(arguments)):
+    if is_traced(shared := run.prepare(job, arguments)):
         raise traced_stream()
     devices = lane_devices(max(1, min(MOST_LANES, _STATE_BYTES // _state_bytes(job, arguments))))
     copies = [jax.device_put(shared, device) for device in devices]
 
     def advance(lane: int, before: Future[PyTree] | None, block: Block) -> PyTree:
-        state = before.result() if before else jax.device_put(run.start(shared), devices[lane])
+        state = before.result() if before else jax.device_put(run.start(job, shared), devices[lane])
         span = np.array([0, block.n, block.first])
-        return jax.block_until_ready(run.advance(copies[lane], state, arrange(block), span))[0]
+        return jax.block_until_ready(run.advance(job, copies[lane], state, arrange(block), span))[0]
 
     def consume(blocks: Iterator[Block]) -> list[PyTree]:
         recent: list[Future[PyTree]] = []  # a lane takes every so many blocks, so sums repeat
@@ -154,7 +175,7 @@ def fold_stream(
 
     size = block_rows(job, feed.row_bytes(labels))
     states = sum(feed.run(labels, size, consume, slots=len(devices) + 1), [])  # noqa: RUF017
-    return run.finish(shared, [reduce(partial(jax.tree.map, np.add), states)])
+    return run.finish(job, shared, [reduce(partial(jax.tree.map, np.add), states)])
 
 
 def _bytes(tree: PyTree) -> int:

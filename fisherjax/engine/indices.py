@@ -1,5 +1,6 @@
 """Indices from the data that are negative or too large, which JAX would wrap or clamp."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from fisherjax.engine.branches import Conditions, conditions, holds
+from fisherjax.engine.jaxprs import flatten
 from fisherjax.engine.primitives import ELEMENTWISE, LOOKUPS, MOVES
 from fisherjax.engine.program import Op, Program, Var
 
@@ -23,15 +25,19 @@ def from_data(program: Program, data: Iterable[Var]) -> set[Var]:
     return program.downstream(data, lambda op, var: var.dtype != bool)
 
 
-def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) -> Program:
+def check_indices(
+    program: Program, data: Sequence[Var], parameters: Sequence[Var], dtype: np.dtype
+) -> Program:
     """The same function, but NaN if it uses an index from `data` that is out of range.
 
-    So too if it reads past the end at an index that depends on neither `data` nor `others`.
+    So too if it reads past the end at an index that depends on neither `data` nor `parameters`,
+    or if a long array of such codes has a negative one for a table of parameters.
 
     An index in a branch that is not selected is not used: `where(g > 0, alpha[g - 1], 0)` is fine.
     Each check is an operation named `outside`, whose first input is the index.
     """
-    tainted, varying = from_data(program, data), program.downstream([*data, *others])
+    tainted, varying = from_data(program, data), program.downstream([*data, *parameters])
+    active = program.active(parameters)
     # A histogram drops what its search puts past the last bin, on purpose.
     ids = program.downstream(data, lambda op, var: var in tainted and op.name in _PLAIN)
     needs = conditions(program, program.ops, _aligned, partial(_unbroadcast, program))
@@ -40,7 +46,10 @@ def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) 
         checked = ids if op.name.startswith("scatter") else tainted
         bounds = [bound for bound in _bounds(program, op) if bound[0] in checked]
         if op.name in LOOKUPS:  # a constant may be negative on purpose
-            bounds += [bound for bound in _operands(program, op) if bound[0] not in varying]
+            own = _bounds if op.inputs[0] in active and _reads_codes(op) else _operands
+            bounds += [bound for bound in own(program, op) if bound[0] not in varying]
+        if _hides_lookups(op) and not tainted.isdisjoint(op.inputs):
+            checks += _checks_inside(op, tainted, dtype, needs[op])
         for index, last in bounds:
             shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
             need = tuple(
@@ -51,7 +60,7 @@ def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) 
             checks.append(Op("outside", run, inputs, (flag,), {"last": last}))
     if not checks:
         return program
-    flags = tuple(check.outputs[0] for check in checks)
+    flags = tuple(check.outputs[0] for check in checks if check.name == "outside")
     poisons = {
         var: Op("poison", _poison, (var, *flags), (Var(var.shape, var.dtype),))
         for var in program.outputs
@@ -59,6 +68,45 @@ def check_indices(program: Program, data: Sequence[Var], others: Sequence[Var]) 
     }
     outputs = tuple(poisons[v].outputs[0] if v in poisons else v for v in program.outputs)
     return Program(program.inputs, (*program.ops, *checks, *poisons.values()), outputs)
+
+
+def _reads_codes(op: Op) -> bool:
+    """Whether a look-up has more indices than its table has places, unlike a lag or `a[-1]`."""
+    if op.name != "gather":
+        return False
+    table, index = op.inputs
+    places = (table.shape[axis] for axis in op.params["dimension_numbers"].start_index_map)
+    return math.prod(index.shape[:-1]) > max(places, default=math.inf)
+
+
+def _hides_lookups(op: Op) -> bool:
+    """Whether `op` is a custom rule with a look-up. A solver's own are left alone."""
+    return "call_jaxpr" in op.params and bool(op.contains & LOOKUPS) and "while" not in op.contains
+
+
+def _checks_inside(op: Op, tainted: set[Var], dtype: np.dtype, needs: Conditions) -> list[Op]:
+    """Returns the checks of the function in a custom rule, as operations beside it."""
+    body = flatten(op.params["call_jaxpr"], dtype)
+    data = [var for var, given in zip(body.inputs, op.inputs, strict=True) if given in tainted]
+    body, ops = check_indices(body, data, body.inputs, dtype), list[Op]()
+    need = tuple(c for c in needs if not c.predicate.shape)
+    for check in (inner for inner in body.ops if inner.name == "outside"):
+        part = body.part(body.inputs, (check.inputs[0], check.outputs[0]))
+        index, found, flag = (Var(v.shape, v.dtype) for v in (*part.outputs, check.outputs[0]))
+        inputs = (index, found, *(c.predicate for c in need))
+        ops += [
+            Op("predicates", partial(_frozen, part), op.inputs, (index, found)),
+            Op("outside", partial(_if_selected, need), inputs, (flag,), check.params),
+        ]
+    return ops
+
+
+def _frozen(program: Program, *values: Any) -> list[jax.Array]:
+    return program(*jax.lax.stop_gradient(values))
+
+
+def _if_selected(need: Conditions, _: Any, flags: Any, *predicates: Any) -> list[jax.Array]:
+    return [flags & holds(need, predicates)]
 
 
 def _unbroadcast(program: Program, predicate: Var) -> Var:
@@ -148,7 +196,8 @@ def _unwrapped(program: Program, index: Var) -> Iterator[Bound]:
     elif (wrap := program.made_by(index, "select_n")) and len(wrap.inputs) == 3:
         negative, raw, shifted = wrap.inputs
         test, add = program.made_by(negative, "lt"), program.made_by(shifted, "add")
-        if test and add and test.inputs[0] is raw is add.inputs[0]:
+        is_wrap = test.inputs[0] is raw if test else negative not in program.producer  # by NumPy
+        if is_wrap and add and add.inputs[0] is raw:
             n = add.inputs[1].constant
             while narrowed := program.made_by(raw, "convert_element_type"):
                 if not jnp.issubdtype(narrowed.inputs[0].dtype, jnp.integer):

@@ -1,6 +1,8 @@
 """The derivatives of the values on a seam."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,11 @@ import jax.numpy as jnp
 from fisherjax.engine.assemble import columns
 from fisherjax.engine.branches import guard
 from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.modes import over_basis
 from fisherjax.engine.program import Var, total_size
+from fisherjax.parameters import Shape, split
+
+_IN_FLIGHT = 1 << 25  # numbers in the derivatives of intermediate values
 
 
 class Linear(NamedTuple):
@@ -41,7 +47,10 @@ def linearize(
             return values[: len(group)], values
 
         reverse = modes.reverse and (total_size(group) <= total_size(wrt) or not modes.forward)
-        derivative = (jax.jacrev if reverse else jax.jacfwd)(compute, has_aux=True)
+        numbers = sum(total_size(op.outputs) + reverse * op.work for op in part.ops)
+        shapes = [var.shape for var in (group if reverse else wrt)]
+        most = max(1, _IN_FLIGHT // max(numbers, 1))
+        derivative = partial(_jacobian, compute, reverse, shapes, most)
         blocks: Any
         blocks, values = derivative(at) if group and at else ([[]] * len(group), compute(at)[1])
         found.update(zip(passengers, map(Linear, values[len(group) :]), strict=True))
@@ -55,6 +64,28 @@ def linearize(
         if var not in costly:
             add([var])
     return [found[var] for var in (*varying, *fixed)]
+
+
+def _jacobian(
+    f: Callable[..., Any], reverse: bool, shapes: list[Shape], most: int, at: list[Any]
+) -> tuple[Any, Any]:
+    """Returns `jax.jacfwd(f, has_aux=True)(at)`, along at `most` that many directions at a time.
+
+    `shapes` are those of the results in `reverse`, and otherwise those of `at`.
+    """
+    size, dtype = sum(map(math.prod, shapes)), at[0].dtype
+    if size <= most:
+        return (jax.jacrev if reverse else jax.jacfwd)(f, has_aux=True)(at)
+    if reverse:
+        _, pull, values = jax.vjp(f, at, has_aux=True)
+        stacked = over_basis(lambda unit: pull(split(unit, shapes))[0], size, dtype, most)
+        parts = (split(v.reshape(size, -1).T, shapes) for v in stacked)
+        return [[jnp.moveaxis(v, 0, -1) for v in each] for each in zip(*parts, strict=True)], values
+
+    def along(unit: jax.Array) -> list[jax.Array]:
+        return jax.jvp(f, (at,), (split(unit, shapes),), has_aux=True)[1]
+
+    return [[jnp.moveaxis(v, 0, -1)] for v in over_basis(along, size, dtype, most)], f(at)[1]
 
 
 @jax.custom_jvp

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,11 +51,17 @@ def jax_function(eqn: JaxprEqn) -> str | None:
     body = eqn.params.get("call_jaxpr") or eqn.params.get("jaxpr")
     if body is None or eqn.primitive.name not in ("jit", "custom_jvp_call"):
         return None
-    info = opened(body)[0].debug_info
+    info, rule = opened(body)[0].debug_info, eqn.params.get("jvp_jaxpr_fun")
+    # A wrapper reports the source of what it wraps. JAX's own `jit` of betaln has a private name.
+    has_own_rule = rule and _JAX_SOURCE not in Path(rule.debug_info.func_filename or "").parents
+    is_wrapper = info.func_name == "betaln" or has_own_rule
+    return info.func_name.lstrip("_") if _is_mathematics(info) and not is_wrapper else None
+
+
+def _is_mathematics(info: Any) -> bool:
+    """JAX's transformations, at the top level, and its control flow wrap the user's own code."""
     folder = Path(info.func_filename or "").parent
-    # JAX's transformations, at the top level, and its control flow wrap the user's own code.
-    is_plain = _JAX_SOURCE in folder.parents and folder.name != "control_flow"
-    return info.func_name.lstrip("_") if is_plain else None
+    return _JAX_SOURCE in folder.parents and folder.name != "control_flow"
 
 
 def fingerprint(value: Any) -> Any:
@@ -92,13 +98,39 @@ def _literal_key(literal: Any) -> Any:
     return literal.aval.dtype, fingerprint(literal.val)
 
 
-def structure(jaxpr: Any) -> Any:
-    """The fingerprint of a jaxpr, with its literals and nested constants but not its own."""
+def float_literals(jaxpr: Any) -> dict[Any, Any]:
+    """Returns the numbers outside its loops that could as well be arguments, by their keys.
+
+    The analysis of a program tells 0 and inf from other numbers, so they could not.
+    """
+    atoms = (atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal))
+    return {
+        _literal_key(atom): np.asarray(atom.val, atom.aval.dtype)
+        for atom in atoms
+        if atom.aval.dtype.kind == "f" and not atom.aval.shape and 0 < abs(atom.val) < math.inf
+    }
+
+
+def loop_bodies(jaxpr: Any) -> Iterator[Any]:
+    """Yields the bodies of its control flow, apart from what is inside a `jit`."""
+    for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive.name != "jit"):
+        for body in nested(eqn.params):
+            if eqn.primitive.name in (*_BODIES, "remat2"):
+                yield body
+            yield from loop_bodies(body)
+
+
+def structure(jaxpr: Any, blanks: Iterable[Any] = ()) -> Any:
+    """Returns the fingerprint of a jaxpr, with its literals and nested constants but not its own.
+
+    The literals whose keys are among the `blanks` count only by their place there.
+    """
     number = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
     types = tuple((var.aval.shape, var.aval.dtype) for var in number)
+    places = {key: (key[0], i) for i, key in enumerate(blanks)}
 
     def refer(atom: Any) -> Any:
-        return _literal_key(atom) if isinstance(atom, Literal) else number[atom]
+        return places.get(key := _literal_key(atom), key) if type(atom) is Literal else number[atom]
 
     eqns = []
     for eqn in jaxpr.eqns:
@@ -118,13 +150,14 @@ def _is_foreign(eqn: JaxprEqn) -> bool:
     return any(map(has_foreign_rules, nested(eqn.params)))
 
 
-def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
+def flatten(closed: Any, dtype: np.dtype, *, hoist: Iterable[Any] | None = None) -> Program:
     """Inline calls, merge repeated operations, drop unused ones, and make every float `dtype`.
 
-    With `hoist`, the constants of `closed` become its last inputs.
+    With `hoist`, its constants and then the `float_literals` of these keys become its last inputs.
     """
     ops: dict[Any, Op] = {}
     literals: dict[Any, Var] = {}
+    hoisted = {key: Var((), dtype) for key in hoist or ()}
 
     def new(aval: Any, value: Any = None) -> Var:
         kind = retyped(aval.dtype, dtype)
@@ -135,13 +168,18 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
     def inline(jaxpr: Any, consts: Sequence[Var], args: Sequence[Var]) -> list[Var]:
         env = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
+        def is_hoisted(atom: Any) -> bool:
+            return jaxpr is outermost and type(atom) is Literal and _literal_key(atom) in hoisted
+
         def read(atom: Any) -> Var:
             if not isinstance(atom, Literal):
                 return env[atom]
+            if is_hoisted(atom):
+                return hoisted[_literal_key(atom)]
             return literals.setdefault(_literal_key(atom), new(atom.aval, atom.val))
 
         for eqn in jaxpr.eqns:
-            if domain := _numpyro_domain(eqn):
+            if (domain := _numpyro_domain(eqn)) and not is_hoisted(eqn.invars[1]):
                 free = read(eqn.invars[0])
                 env[eqn.invars[0]] = marked = Var(free.shape, free.dtype)
                 ops[marked] = Op("copy", lambda v: [v], (free,), (marked,), domain)
@@ -154,9 +192,10 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
             if name in _CALLS:
                 body, values = opened(eqn.params[_CALLS[name]])
                 outputs = inline(body, constants(body, values), inputs)
-            elif name == "convert_element_type" and (
-                inputs[0].dtype == retyped(eqn.params["new_dtype"], dtype)
-            ):
+            elif name == "pvary" or (
+                name == "convert_element_type"
+                and (inputs[0].dtype == retyped(eqn.params["new_dtype"], dtype))
+            ):  # see `varying`
                 outputs = inputs
             else:
                 action = eqn if _is_foreign(eqn) else (name, fingerprint(eqn.params))
@@ -170,11 +209,11 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: bool = False) -> Program:
     def constants(jaxpr: Any, values: Sequence[Any]) -> list[Var]:
         return [new(var.aval, value) for var, value in zip(jaxpr.constvars, values, strict=True)]
 
-    jaxpr, values = opened(closed)
-    args = [new(var.aval) for var in jaxpr.invars]
-    consts = constants(jaxpr, [None] * len(values) if hoist else values)
-    outputs = inline(jaxpr, consts, args)
-    inputs = (*args, *consts) if hoist else tuple(args)
+    outermost, values = opened(closed)
+    args = [new(var.aval) for var in outermost.invars]
+    consts = constants(outermost, values if hoist is None else [None] * len(values))
+    outputs = inline(outermost, consts, args)
+    inputs = tuple(args) if hoist is None else (*args, *consts, *hoisted.values())
     return Program(inputs, tuple(ops.values()), ()).part(inputs, outputs)
 
 

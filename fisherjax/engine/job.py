@@ -1,7 +1,7 @@
 """A pass over data, and the compiled pieces from which each driver runs it."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce, wraps
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -17,7 +17,7 @@ from fisherjax.precision import full_products
 
 
 class Chunk(NamedTuple):
-    """Rows `start` onward. All are real, but those outside `mask` belong to another chunk."""
+    """Rows `start` onward. All are real, but those outside `mask` count elsewhere."""
 
     rows: PyTree
     mask: jax.Array
@@ -49,13 +49,46 @@ class Job(Protocol):
     def finish(self, shared: PyTree, state: PyTree) -> PyTree: ...
 
 
-def _whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
+def _piece[Function: Callable[..., Any]](
+    *static: int, **options: Any
+) -> Callable[[Function], Function]:
+    """Compiles a function whose first argument is a job."""
+
+    def decorate(f: Any) -> Any:
+        @wraps(f)
+        def run(job: Job, *args: Any) -> Any:
+            with full_products(job.dtype):
+                return f(job, *args)
+
+        return jit(0, *static, **options)(run)
+
+    return decorate
+
+
+@_piece(1)
+def whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
     """The fold as one program, which JAX can transform."""
     shared = job.prepare(arguments)
     return job.finish(shared, _loop(job, shared, rows, n, job.chunk_rows(alone=True), 0))
 
 
-def _sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
+def _padded(job: Job, length: int, size: int, n: Any, arguments: PyTree, rows: PyTree) -> PyTree:
+    """The fold over the first `n` of `length` rows, in chunks of `size`. It serves any `n`."""
+    shared = job.prepare(arguments)
+
+    def step(i: Any, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(rows, length, size, i * size, n, 0))
+
+    if size == length:
+        return job.finish(shared, step(0, job.start(shared)))
+    return job.finish(shared, jax.lax.fori_loop(0, -(-n // size), step, job.start(shared)))
+
+
+padded, briefly_padded = _piece(1, 2)(_padded), _piece(1, 2, brief=True)(_padded)
+
+
+@_piece(1, 2)
+def sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
     """Each device folds the rows that it holds, and only the sums travel."""
     length, axes = n // shards.size, shards.axes
 
@@ -87,13 +120,24 @@ def _loop(job: Job, shared: PyTree, rows: PyTree, n: int, most: int, offset: Any
 
 def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: Any) -> Chunk:
     """Rows `first` to `end`, at most `size`. A short chunk slides back over real rows: no copy."""
-    start = jnp.minimum(first, length - size)
-    index = start + jnp.arange(size)
-    sliced = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), rows)
-    return Chunk(sliced, (index >= first) & (index < end), offset + start)
+    top = jnp.minimum(first, length - size)
+    index = top + jnp.arange(size)
+    sliced = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, top, size), rows)
+    return Chunk(sliced, (index >= first) & (index < end), offset + top)
 
 
-def _advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
+@_piece()
+def prepare(job: Job, arguments: PyTree) -> PyTree:
+    return job.prepare(arguments)
+
+
+@_piece()
+def start(job: Job, shared: PyTree) -> PyTree:
+    return job.start(shared)
+
+
+@_piece(donate=2)
+def advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
     """The new state, and a value to wait on: the state itself is given away at the next call."""
     size, (first, end, offset) = job.chunk_rows(alone=False), span
     length = next(map(len, jax.tree.leaves(block)), 1 << 30)
@@ -105,35 +149,6 @@ def _advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.A
     return jax.lax.fori_loop(0, count, step, state), count
 
 
-def _finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
+@_piece()
+def finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
     return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))
-
-
-class Compiled(NamedTuple):
-    whole: Any
-    brief: Any  # the same, for so few rows that compiling costs far more than running
-    sharded: Any
-    prepare: Any
-    start: Any
-    advance: Any
-    finish: Any
-
-
-@lru_cache(maxsize=128)
-def compiled(job: Job) -> Compiled:
-    def piece(f: Callable[..., Any], *static: int, **options: Any) -> Any:
-        def run(*args: Any) -> Any:
-            with full_products(job.dtype):
-                return f(*args)
-
-        return jit(*static, **options)(run)
-
-    return Compiled(
-        piece(partial(_whole, job), 0),
-        piece(partial(_whole, job), 0, brief=True),
-        piece(partial(_sharded, job), 0, 1),
-        piece(job.prepare),
-        piece(job.start),
-        piece(partial(_advance, job), donate_argnums=1),
-        piece(partial(_finish, job)),
-    )

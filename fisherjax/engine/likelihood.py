@@ -14,6 +14,7 @@ from fisherjax.engine.modes import Modes, choose_modes
 from fisherjax.engine.primitives import PIECEWISE, SMOOTH, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.reversal import reversible
+from fisherjax.engine.special_cases import Band, bands
 from fisherjax.engine.ties import ties
 
 _KEEP_FAILURE = SUMS | {"reshape", "squeeze", "poison"}
@@ -103,7 +104,13 @@ class Likelihood:
 
     @cached_property
     def doubtful(self) -> Program:
-        return ties(self.program, self.suspects)
+        return ties(self.program, self.suspects, self.bands)
+
+    @cached_property
+    def bands(self) -> list[Band]:
+        """The comparisons that may mark out a narrow special case."""
+        switches = [self.program.producer[op.outputs[0]] for op in self.suspects]
+        return bands(self.program, switches, self.active, self.per_row)
 
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""

@@ -24,7 +24,9 @@ SMOOTH_FUNCTIONS = _names("solve slogdet slogdet_lu log_softmax")
 _SMOOTH_ELEMENTWISE = _ELEMENTWISE_RULES | _names(
     "add add_any sub neg mul div pow integer_pow square sqrt rsqrt cbrt exp exp2 expm1 log log1p "
     "logistic sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erf_inv "
-    "lgamma digamma polygamma real imag conj complex convert_element_type copy confine select_n"
+    "lgamma digamma polygamma real imag conj complex convert_element_type copy confine select_n "
+    "log2 log2p1 exp2m1 one_minus_square fma fmuladd sinpi cospi tanpi asinpi acospi atanpi "
+    "hold pinned arithmetic"
 )
 ELEMENTWISE = _SMOOTH_ELEMENTWISE | _names("abs max min sign clamp igamma igammac")
 
@@ -42,7 +44,8 @@ SMOOTH = (
     | _SMOOTH_ELEMENTWISE
     | _names(
         "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
-        "custom_linear_solve platform_index scan cond poison outside predicates summary"
+        "custom_linear_solve platform_index scan cond poison outside predicates summary overflow "
+        "table pick"
     )
 )
 

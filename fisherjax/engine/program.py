@@ -105,7 +105,7 @@ class Program:
         """The values that have a derivative in `sources`."""
         return self.downstream(
             (var for var in sources if var.inexact),
-            lambda op, var: var.inexact and op.name != "stop_gradient",
+            lambda op, var: var.inexact and op.name not in ("stop_gradient", "overflow"),
         )
 
 

@@ -1,21 +1,24 @@
 """Rewrites that correct JAX's derivatives of a function, and keep its values where it has any."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.branches import guard
+from fisherjax.engine.constant_terms import hold_constant_terms
 from fisherjax.engine.indices import check_indices, from_data
 from fisherjax.engine.jaxprs import rewrite_bodies
 from fisherjax.engine.primitives import POLES, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import Range, nan_outside, range_of
 from fisherjax.engine.rules import RULES
+from fisherjax.engine.single_precision import decide_narrowly, narrow_values
 
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b, _: a + b,
@@ -27,20 +30,46 @@ _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def repair(
-    program: Program, parameters: Sequence[Var], data: Sequence[Var], dtype: np.dtype
-) -> Program:
-    """Break ties, replace poor rules, avoid overflow, check indices and domains: in loops too."""
-    active, tainted = program.active(parameters), from_data(program, data)
+class Roles(NamedTuple):
+    """What is known of the inputs of a program."""
+
+    parameters: Sequence[Var] = ()
+    data: Sequence[Var] = ()
+    infinite: Sequence[Var] = ()  # which may hold an inf
+    narrow: Mapping[Var, np.dtype] = MappingProxyType({})  # their types before they were widened
+
+
+def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = False) -> Program:
+    """Returns the function with the corrections in docs/errors.md, in its loops too."""
+    arrays = (var for var in program.inputs if var.shape and var.inexact)
+    wide = {*roles.parameters, *roles.data, *arrays} - roles.narrow.keys()
+    program = decide_narrowly(program, roles.narrow, wide)
+    moving, tainted = program.downstream(roles.parameters), from_data(program, roles.data)
+    # A gradient in the design reaches the other inputs of a loop.
+    active = program.active(program.inputs if in_loop else roles.parameters)
+    narrow, infinite = (
+        narrow_values(program, roles.narrow, wide),
+        program.downstream(roles.infinite),
+    )
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 
     def repair_body(body: Program, operands: Sequence[Var], carries: dict[Var, Var]) -> Program:
-        rows = [var for var, given in zip(body.inputs, operands, strict=True) if given in tainted]
-        for _ in carries:
-            reached = from_data(body, rows)
-            rows += [var for var, fed in carries.items() if fed in reached and var not in rows]
-        # Any carry may come to depend on the parameters.
-        return guard(repair(body, body.inputs, rows, dtype), body.inputs)
+        outer = dict(zip(body.inputs, operands, strict=True))
+
+        def reached(sources: set[Var], follow: Callable[[list[Var]], set[Var]]) -> list[Var]:
+            found = [var for var in body.inputs if outer[var] in sources]
+            for _ in carries:
+                later = follow(found)
+                found += [var for var, fed in carries.items() if fed in later and var not in found]
+            return found
+
+        inside = Roles(
+            reached(moving, body.downstream),
+            reached(tainted, partial(from_data, body)),
+            reached(infinite, body.downstream),
+            {var: narrow[v] for var, v in outer.items() if v in narrow and var not in carries},
+        )
+        return guard(repair(body, inside, dtype, in_loop=True), body.inputs)
 
     def repaired(op: Op) -> Op:
         if op.name in ("max", "min") and op.outputs[0] in active:
@@ -65,7 +94,10 @@ def repair(
         return rewrite_bodies(op, dtype, repair_body)
 
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
-    return check_indices(rewritten.part(program.inputs, program.outputs), data, parameters)
+    rewritten = rewritten.part(program.inputs, program.outputs)
+    rewritten = hold_constant_terms(rewritten, roles.parameters, roles.data, roles.infinite)
+    rewritten = rewritten.part(program.inputs, program.outputs)
+    return check_indices(rewritten, roles.data, roles.parameters, dtype)
 
 
 def _without_overflow(program: Program, convert: Op) -> Op:
@@ -93,7 +125,7 @@ def _without_overflow(program: Program, convert: Op) -> Op:
             env[op.outputs[0]] = _ARITHMETIC[op.name](*(env[var] for var in op.inputs), op.params)
         return [env[convert.inputs[0]]]
 
-    return Op("mul", run, inputs, convert.outputs)
+    return Op("arithmetic", run, inputs, convert.outputs)
 
 
 def _confined(domain: Range, together: bool, value: Any) -> list[jax.Array]:

@@ -15,7 +15,7 @@ from fisherjax.engine.program import total_size
 
 @dataclass(frozen=True)
 class Scores(Pass):
-    """Gives the score of each observation in `n` rows, and its `Flags`."""
+    """Gives the score of each observation in `n` rows, padding included, and its `Flags`."""
 
     n: int
     copied: int  # how many numbers of a row JAX has to copy from NumPy

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.engine.entrywise import ENTRYWISE, for_one_entry
+from fisherjax.engine.entrywise import ENTRYWISE, for_one_entry, with_own_tables
 from fisherjax.engine.head import Head
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Op, Program, Var, total_size
@@ -83,6 +83,8 @@ def split_at_y(whole: Likelihood, centred: bool, entrywise: bool) -> tuple[Seam,
     With `centred`, y ranges over the whole line. With `entrywise`, the head serves one entry of y.
     """
     whole = _without_body_checks(whole)
+    if entrywise:
+        whole = replace(whole, program=with_own_tables(whole.program, whole.from_y))
     whole, locations = _with_locations(whole) if centred else (whole, ())
     varying = _narrowest(whole, {var for var, _ in locations}, entrywise)
     part = whole.program.part((*varying, *whole.responses), [whole.value])

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import psutil
 
-from fisherjax.devices import on_cpu
+from fisherjax.devices import host_memory, on_cpu
 from fisherjax.engine.cut import Cut
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.program import total_size
@@ -80,7 +79,7 @@ def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: 
     if size < 1 << 26:
         return
     stats = jax.local_devices()[0].memory_stats() or {}
-    memory = stats.get("bytes_limit") or psutil.virtual_memory().total
+    memory = stats.get("bytes_limit") or host_memory()
     if copies * size > memory:
         raise SizeError(
             f"A dense {rows:,} x {columns:,} matrix takes {size / 1e9:,.1f} GB, and computing it "

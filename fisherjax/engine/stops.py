@@ -22,7 +22,8 @@ def without_stops(likelihood: Likelihood) -> Likelihood:
     """
     program, theta = likelihood.program, likelihood.theta
     stops = [program.producer[var] for var in likelihood.stopped]
-    stops = [op for op in stops if not _is_numerical(likelihood, op)]
+    deciding = [op for op in stops if _only_decides(likelihood, op)]
+    stops = [op for op in stops if op not in deciding and not _is_numerical(likelihood, op)]
     twins = {theta: Var(theta.shape, theta.dtype)}
     needed = set(program.part(program.inputs, [op.inputs[0] for op in stops]).ops)
     ops = []
@@ -31,13 +32,20 @@ def without_stops(likelihood: Likelihood) -> Likelihood:
         if op in stops:
             ops.append(Op("copy", lambda value: [value], inputs, op.outputs))
             continue
-        ops.append(op)
+        ops.append(Op("copy", lambda v: [v], op.inputs, op.outputs) if op in deciding else op)
         if op in needed and inputs != op.inputs:
             outputs = tuple(Var(var.shape, var.dtype) for var in op.outputs)
             twins.update(zip(op.outputs, outputs, strict=True))
             ops.append(replace(op, inputs=inputs, outputs=outputs))
     whole = Program((*program.inputs, twins[theta]), tuple(ops), program.outputs)
     return replace(likelihood, program=whole, consts=(*likelihood.consts, twins[theta]))
+
+
+def _only_decides(likelihood: Likelihood, stop: Op) -> bool:
+    """Whether the value only reaches comparisons. Their switch must be seen to move with it."""
+    reached = likelihood.program.downstream(stop.outputs, lambda _, var: var.inexact)
+    has_loop = any(op.work and not reached.isdisjoint(op.inputs) for op in likelihood.program.ops)
+    return reached.isdisjoint((likelihood.value, *likelihood.extras)) and not has_loop
 
 
 def _is_numerical(likelihood: Likelihood, stop: Op) -> bool:

@@ -86,7 +86,7 @@ def _is_linear(op: Op, varying: list[Var]) -> bool:
         return False
     if op.name in ("mul", "dot_general"):
         return len(varying) == 1
-    if op.name == "div" or op.name in LOOKUPS:
+    if op.name in ("div", "hold") or op.name in LOOKUPS:
         return varying == [op.inputs[0]]
     return op.name in SUMS or op.name in MOVES
 

@@ -1,6 +1,7 @@
 """Rows that lie exactly on a boundary between the pieces of a function.
 
-Anywhere else, JAX differentiates the piece that applies, and is right.
+Anywhere else, JAX differentiates the piece that applies, and is right unless that piece is a narrow
+special case.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.special_cases import Band, is_in_band
 
 _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
     **dict.fromkeys(("abs", "sign"), lambda v: v == 0),
@@ -21,21 +23,27 @@ _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def ties(program: Program, suspects: Sequence[Op]) -> Program:
+def ties(program: Program, suspects: Sequence[Op], bands: Sequence[Band]) -> Program:
     """A program with the same inputs, which gives True if the derivatives need to be checked.
 
     That is always, if a suspect is anything but a simple switch.
     """
     verdict = Var((), np.dtype(bool))
-    if all(op.name in _ON_BOUNDARY for op in suspects):
-        inputs = tuple(var for op in suspects for var in op.inputs)
-        test = Op("ties", partial(_any_tie, suspects), inputs, (verdict,))
+    if are_simple(suspects):
+        operands = [*(op.inputs for op in suspects), *(band[:2] for band in bands)]
+        inputs = tuple(var for each in operands for var in each)
+        test = Op("ties", partial(_any_tie, suspects, bands), inputs, (verdict,))
     else:
         test = Op("ties", lambda: [jnp.asarray(True)], (), (verdict,))
     return Program(program.inputs, (*program.ops, test), (verdict,))
 
 
-def _any_tie(switches: Sequence[Op], *values: Any) -> list[jax.Array]:
+def are_simple(suspects: Sequence[Op]) -> bool:
+    return all(op.name in _ON_BOUNDARY for op in suspects)
+
+
+def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: Any) -> list[jax.Array]:
     operands = iter(values)
-    found = (_ON_BOUNDARY[op.name](*(next(operands) for _ in op.inputs)) for op in switches)
+    found = [_ON_BOUNDARY[op.name](*(next(operands) for _ in op.inputs)) for op in switches]
+    found += [is_in_band(band, next(operands), next(operands)) for band in bands]
     return [reduce(or_, map(jnp.any, found), jnp.asarray(False))]

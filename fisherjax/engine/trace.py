@@ -1,18 +1,45 @@
 """The one trace: a user's function, as it behaves now, as a program that is compiled once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import jax
 import numpy as np
 
-from fisherjax.engine.jaxprs import fingerprint, flatten, has_foreign_rules, opened, structure
+from fisherjax.data import may_hold_inf
+from fisherjax.engine.jaxprs import (
+    fingerprint,
+    flatten,
+    float_literals,
+    has_foreign_rules,
+    loop_bodies,
+    opened,
+    structure,
+)
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Program
-from fisherjax.engine.repairs import repair
+from fisherjax.engine.repairs import Roles, repair
 from fisherjax.precision import full_products
+
+_UNCACHED = jax.make_user_context()  # under a new value, JAX finds none of its earlier traces
+_SEEN_BODIES: WeakSet[Any] = WeakSet()
+
+
+class Source(NamedTuple):
+    """What an input was before it became a placeholder of the working type."""
+
+    narrow: np.dtype | None = None  # its type, if that was a narrower float
+    infinite: bool = False  # whether it may hold an inf
+
+
+def source_of(array: Any, dtype: np.dtype, working: np.dtype) -> Source:
+    """Returns the `Source` of values that came as `dtype`. `array` may be a placeholder."""
+    if not jax.numpy.issubdtype(dtype, np.floating):
+        return Source()
+    return Source(dtype if dtype.itemsize < working.itemsize else None, may_hold_inf(array))
 
 
 def trace(
@@ -21,32 +48,75 @@ def trace(
     data: Sequence[jax.ShapeDtypeStruct],
     responses: int,
     owners: Sequence[Callable[..., Any]],
-    repairs: bool,
+    sources: Sequence[Callable[[], Source]] | None,
 ) -> tuple[Likelihood, list[Any]]:
     """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
-    Results after the first are `extras`. Only a function that is differentiated needs `repairs`.
+    Results after the first are `extras`. Only a function that is differentiated needs repairs, and
+    for those the `sources` of its data.
     """
     dtype = np.dtype(theta.dtype)
-    with full_products(dtype):
-        closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
+
+    def traced() -> tuple[Any, "_Family"]:
+        with full_products(dtype):
+            closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
+        jaxpr, consts = opened(closed)
+        key: tuple[Any, ...] = structure(jaxpr, float_literals(jaxpr)), responses
+        if has_foreign_rules(jaxpr):
+            # A derivative rule is traced later, and bakes in whatever it closes over.
+            key += (*map(_Identity, owners), fingerprint(consts), *float_literals(jaxpr))
+        return closed, _family(key)
+
+    closed, family = traced()
+    if _may_be_stale(opened(closed)[0], is_new=not family.members):
+        with _UNCACHED(object()):
+            closed, family = traced()
     jaxpr, consts = opened(closed)
-    key: tuple[Any, ...] = structure(jaxpr), responses, repairs
-    if has_foreign_rules(jaxpr):
-        # A derivative rule is traced later, and bakes in whatever it closes over.
-        key += (*map(_Identity, owners), fingerprint(consts))
-    slot = _slot(key)
-    if not slot:
-        slot.append(_analyse(flatten(closed, dtype, hoist=True), len(data), responses, repairs))
-    return slot[0], list(consts)
+    changing = family.changing(float_literals(jaxpr))
+    consts, known = [*consts, *changing.values()], None
+    if sources is not None:
+        used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}
+        pairs = zip(sources, jaxpr.invars[1:], strict=True)
+        known = (
+            *(source() if id(var) in used else Source() for source, var in pairs),
+            *(source_of(value, value.dtype, dtype) for value in consts),
+        )
+    if known not in family.members:
+        program = flatten(closed, dtype, hoist=changing)
+        family.members[known] = _analyse(program, len(data), responses, known)
+    return family.members[known], consts
+
+
+def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
+    """Whether JAX may have reused its trace of a loop's body, and missed a global that changed."""
+    bodies = list(loop_bodies(jaxpr))
+    is_stale = any(is_new or body in _SEEN_BODIES for body in bodies)
+    _SEEN_BODIES.update(bodies)
+    return is_stale
+
+
+@dataclass
+class _Family:
+    """The traces that differ only in their Python floats, and in the sources of their inputs."""
+
+    numbers: list[Any] | None = None  # the key of each float, or None once it has changed
+    members: dict[Any, Likelihood] = field(default_factory=dict)
+
+    def changing(self, literals: dict[Any, Any]) -> dict[Any, Any]:
+        """Returns the `literals` that have had another value. They become arguments."""
+        pairs = zip(self.numbers or literals, literals, strict=True)
+        numbers = [new if new == old else None for old, new in pairs]
+        if numbers != self.numbers:
+            self.numbers, self.members = numbers, {}
+        return {key: value for key, value in literals.items() if key not in numbers}
 
 
 @lru_cache(maxsize=128)
-def _slot(key: Any) -> list[Likelihood]:
-    """A place to keep a result, without keeping the jaxpr and its constants as an argument."""
-    return []
+def _family(key: Any) -> _Family:
+    """A place to keep results, without keeping the jaxpr and its constants as an argument."""
+    return _Family()
 
 
 class _Identity:
@@ -64,14 +134,19 @@ class _Identity:
         )
 
 
-def _analyse(program: Program, leaves: int, responses: int, repairs: bool) -> Likelihood:
+def _analyse(
+    program: Program, leaves: int, responses: int, sources: Sequence[Source] | None
+) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
     read = tuple(i for i in range(leaves) if rest[i] in used)
     data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
     program = program.part((theta, *data, *consts), program.outputs)
-    if repairs:
-        program = repair(program, [theta], data, theta.dtype)
+    if sources is not None:
+        pairs = list(zip(rest, sources, strict=True))
+        infinite = [var for var, source in pairs if source.infinite]
+        narrow = {var: source.narrow for var, source in pairs if source.narrow is not None}
+        program = repair(program, Roles([theta], data, infinite, narrow), theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(
         replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras

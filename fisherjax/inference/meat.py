@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.arrays import Array, is_traced, namespace, nan_unless, on_host
 from fisherjax.blocks import Block
 from fisherjax.core.problem import Problem
 from fisherjax.core.verify.contributions import require_row_order, require_whole_parts
+from fisherjax.data import first_rows, rounded_count
 from fisherjax.engine.fold import fold
 from fisherjax.engine.scores import GroupScores
 from fisherjax.engine.sizes import require_room
@@ -36,9 +37,11 @@ def _group_scores(problem: Problem, groups: list[Groups]) -> tuple[list[Any], An
     sizes, p = tuple(size for _, size in groups), problem.theta.size
     require_room(sum(sizes), p, problem.theta.dtype, 3, "Use fewer groups or parameters.")
     ids = [codes[None] if problem.joint else codes for codes, _ in groups]
-    job = GroupScores(problem.likelihood, 1, sizes, is_traced(problem.rows.weights))
-    sums = fold(job, problem.arguments(), (problem.rows, ids), problem.n)
-    return sums if is_traced(sums) else jax.tree.map(np.asarray, sums)
+    rounded = tuple(rounded_count(size, p) for size in sizes)
+    job = GroupScores(problem.likelihood, 1, rounded, is_traced(problem.rows.weights))
+    found = fold(job, problem.arguments(), (problem.rows, ids), problem.n)
+    sums, squares = jax.tree.map(on_host, found)
+    return list(map(first_rows, sums, sizes)), squares
 
 
 def clustered(problem: Problem, ids: tuple[Any, ...]) -> tuple[Array, str]:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
-from fisherjax.compiling import jit_if_traced
+from fisherjax.compiling import jit, jit_if_traced
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.limits import Limit, limit_of
 from fisherjax.core.optimise.minimise import Watch, minimise
@@ -142,7 +142,7 @@ def _best_on_host(
     return ends[0], None, count
 
 
-@jax.jit
+@jit()
 def _best_traced(objective: Objective, starts: jax.Array, box: Box, effort: Effort) -> Outcome:
     """Returns the least minimum, or else the end of the first start."""
     ends = each(lambda start: minimise(objective, start, box, effort), starts)

@@ -13,6 +13,7 @@ from fisherjax.core.optimise.outcome import Outcome, Shape, Status
 from fisherjax.core.optimise.step import resolution
 from fisherjax.core.problem import constant
 from fisherjax.core.verify.contributions import require_weighable
+from fisherjax.core.verify.one_hot import require_labels_from_zero
 from fisherjax.core.verify.sharpness import bends_residuals, rounded_kinks
 from fisherjax.core.verify.unseen import has_excess_probability
 from fisherjax.core.verify.verdict import missed_jumps, per_observation, verify
@@ -76,6 +77,7 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
         if has_excess_probability(task.at(found.theta), starts[0]):
             raise left_the_distribution(task, found)
     if direct and not found.converged:
+        require_labels_from_zero(task.problem)
         if found.status in (Status.GOING, Status.HIDDEN_SLOPE):  # a wrong rule leads in circles
             flags = Flags(doubtful=found.at.doubtful)
             verify(task.at(found.theta), 1, flags, found.at.matrix).enforce(found.theta)

@@ -23,9 +23,9 @@ def with_booleans(
     """`traced(types)`, and the widened `types` in which it must see these leaves."""
     booleans = {i for i, leaf in enumerate(given) if leaf.dtype == bool}
 
-    def attempt(masks: set[int]) -> tuple[Likelihood, list[Any], Types]:
+    def attempt(kept: set[int]) -> tuple[Likelihood, list[Any], Types]:
         types = [
-            jax.ShapeDtypeStruct(leaf.shape, bool if i in masks else widened(leaf.dtype, working))
+            leaf if i in kept else jax.ShapeDtypeStruct(leaf.shape, widened(leaf.dtype, working))
             for i, leaf in enumerate(given)
         ]
         return *traced(types), types
@@ -33,9 +33,10 @@ def with_booleans(
     try:
         found = attempt(set())
     except ModelError:
-        if not booleans:
+        raw_keys = {i for i, leaf in enumerate(given) if leaf.dtype == np.uint32 and leaf.shape}
+        if not booleans | raw_keys:
             raise
-        return attempt(booleans)
+        return attempt(booleans | raw_keys)
     # `v[mask]` has no fixed shape, and must not pass for v[0] and v[1].
     indices, in_loops = (_reaching(found[0], booleans, f) for f in (_may_select, _hidden_indices))
     if indices or in_loops:
@@ -57,7 +58,7 @@ def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types
         return [nothing, *map(jnp.asarray, jax.tree.leaves(fn(*leaves)))]
 
     def traced(types: Types) -> tuple[Likelihood, list[Any]]:
-        return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], repairs=False)
+        return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], sources=None)
 
     if not any(leaf.dtype == bool for leaf in given):
         return [jax.ShapeDtypeStruct(v.shape, widened(v.dtype, working)) for v in given]

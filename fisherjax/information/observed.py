@@ -9,7 +9,10 @@ from jax.typing import DTypeLike
 from fisherjax.arrays import PyTree, is_traced
 from fisherjax.core.problem import Problem
 from fisherjax.core.verify.verdict import checked_matrix, verify
+from fisherjax.data import first_rows
+from fisherjax.engine.fold import padded_count
 from fisherjax.engine.information import Information
+from fisherjax.engine.passes import Pass
 from fisherjax.engine.scores import Scores
 from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError
@@ -46,8 +49,9 @@ def scores(
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
     copied = sum(leaf[0].size for leaf in problem.rows.data if isinstance(leaf, np.ndarray))
-    job = Scores(problem.likelihood, 1, problem.n, copied)
-    result, flags = problem.fold(job, problem.arguments())
+    length = padded_count(Pass(problem.likelihood, 1).work, problem.rows, problem.n)
+    padded, flags = problem.fold(Scores(problem.likelihood, 1, length, copied), problem.arguments())
+    result = padded if length == problem.n else jax.device_put(first_rows(padded, problem.n))
     return verify(problem, 1, flags, scores=result).enforce(result)
 
 

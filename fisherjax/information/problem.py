@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,10 +13,11 @@ from jax.typing import DTypeLike
 
 from fisherjax.arrays import Array, PyTree
 from fisherjax.core.problem import Problem
+from fisherjax.core.verify.whole_data import require_one_row
 from fisherjax.data import Data, read, read_weights
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Rows
-from fisherjax.engine.trace import trace
+from fisherjax.engine.trace import Source, source_of, trace
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.information.booleans import Types, with_booleans
 from fisherjax.models.calling import contributions
@@ -48,10 +50,22 @@ class Given:
         owners: Sequence[Callable[..., Any]],
         unseen: Sequence[jax.ShapeDtypeStruct] = (),
         repairs: bool = True,
+        drawn: bool = False,
     ) -> Problem:
-        """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows."""
+        """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows.
+
+        They are `drawn` by a sampler, or else lie in a support.
+        """
         data, working, skip = self.data, self.theta.dtype, len(unseen)
         leaves = data.arrays
+
+        # A stream shows one row, and a sampler may draw an inf, as the end of an open interval.
+        arrays = [jax.ShapeDtypeStruct(v.shape, v.dtype) if self.feed else v for v in leaves]
+        kinds = self.feed.dtypes(data) if self.feed else [leaf.dtype for leaf in leaves]
+        sources = [
+            *(partial(Source, None, drawn) for _ in unseen),
+            *(partial(source_of, *pair, working) for pair in zip(arrays, kinds, strict=True)),
+        ]
 
         def flat(theta: jax.Array, *values: jax.Array) -> Any:
             y, *x = data.arguments(values[skip:])
@@ -60,7 +74,7 @@ class Given:
         def traced(types: Types) -> tuple[Likelihood, list[Any]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
-            return trace(flat, vector, types, responses, owners, repairs)
+            return trace(flat, vector, types, responses, owners, sources if repairs else None)
 
         types = [jax.ShapeDtypeStruct(v.shape[0 if self.joint else 1 :], v.dtype) for v in leaves]
         likelihood, consts, _ = with_booleans(traced, [*unseen, *types], working)
@@ -117,6 +131,7 @@ def bind_given(model: Model, given: Given, weights: Any) -> Problem:
         return contributions(value, weights) if given.joint else value
 
     problem = given.trace(loglik, model.sources)
+    require_one_row(problem)
     if weights is None or not given.joint:
         return problem
     weights = read_weights(weights, problem.likelihood.value.size)[None]

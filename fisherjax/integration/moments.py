@@ -19,6 +19,7 @@ from fisherjax.integration.supports import Ends, Support
 
 _SHARED_TERMS = 512  # of a sum over integers, tried at nodes that all densities share
 _FINENESS = np.array([0, 1, 16])  # of each attempt
+_BESIDE = 0.19  # of a peak's width, which is about four standard deviations
 _BREAKS = 1024  # in one interval
 
 
@@ -83,7 +84,9 @@ def typical(density: Density, support: Support) -> jax.Array:
     lo, hi = _stacked(density, support.intervals or support.ranges)[0]
     lo = jnp.where(jnp.isinf(lo) & jnp.isinf(hi), 0, lo)
     segment = Stretch(lo, hi) if support.intervals else Run(lo, hi)
-    return find_peak(density, segment, jnp.ones(density.count, bool)).y
+    peak = find_peak(density, segment, jnp.ones(density.count, bool))
+    beside = segment.at(peak.u + _BESIDE * peak.width)[0]  # at the mode, scores tend to vanish
+    return jnp.where(density.log(beside[None])[0] > -jnp.inf, beside, peak.y)
 
 
 def _attempts(

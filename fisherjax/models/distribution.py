@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from fisherjax.arrays import PyTree, is_traced
 from fisherjax.errors import ModelError
-from fisherjax.integration.supports import Support, independent, integers, interval
+from fisherjax.integration.supports import Support, finite, independent, integers, interval, union
 from fisherjax.models.calling import attempt, call, signature
 from fisherjax.models.model import Model
 
@@ -119,6 +119,8 @@ def _names(value: object) -> list[str]:
 
 
 def _support_of(d: Any) -> Support | None:
+    if "HurdleProbs" in _names(d) and not d.support.is_discrete:
+        return (base := _support_of(d.base_dist)) and union(finite([0.0]), base)
     if hasattr(d, "arg_constraints"):
         return _from_constraint(d.support)
     for name in _names(d) if type(d).__module__.startswith("distrax") else ():

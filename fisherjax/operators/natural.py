@@ -35,7 +35,7 @@ def natural_gradient(
 
     Args:
         model: As for `fj.operator`.
-        damping: A positive number, or an optax schedule.
+        damping: A number of 0 or more, or an optax schedule.
         kind: `"expected"` or `"empirical"`. A Hessian could point uphill.
         tolerance: Of the relative residual: 1e-8 by default, or 1e-5 in float32.
         max_steps: Of conjugate gradients. A solve that is cut short still points downhill, and the
@@ -48,8 +48,8 @@ def natural_gradient(
         raise ParameterError(
             f"kind must be 'expected' or 'empirical', which are positive, not {kind!r}."
         )
-    if not (callable(damping) or is_traced(damping) or 0 < damping < np.inf):
-        raise ParameterError(f"damping must be above 0, or a schedule, but got {damping!r}.")
+    if not (callable(damping) or is_traced(damping) or 0 <= damping < np.inf):
+        raise ParameterError(f"damping must be 0 or more, or a schedule, but got {damping!r}.")
 
     def init(params: PyTree) -> NaturalState:
         return NaturalState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
@@ -65,12 +65,11 @@ def natural_gradient(
         op, n = build(model, params, given["x"], given.get("y"), kind, given.get("weights"), False)
         leaves, layout = op._read(updates)
         ridge = n * (damping(state.count) if callable(damping) else damping)
-        goal = tolerance or (1e-8 if op._at.theta.dtype == np.float64 else 1e-5)
-        found, residual, _ = solved(
-            op, leaves, nan_unless(ridge > 0, jnp.asarray(ridge)), 0.0, goal, max_steps, 1
-        )
+        usual = 1e-8 if op._at.theta.dtype == np.float64 else 1e-5
+        goal = usual if tolerance is None else tolerance
+        found, residual, _ = solved(op, leaves, ridge, 0.0, goal, max_steps, 1)
         steps = [
-            (n * step).astype(jnp.result_type(leaf))
+            nan_unless(ridge >= 0, n * step).astype(jnp.result_type(leaf))
             for step, leaf in zip(found, leaves, strict=True)
         ]
         return layout.holding(steps), NaturalState(state.count + 1, residual.astype(jnp.float32))

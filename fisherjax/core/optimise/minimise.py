@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, is_traced, namespace
+from fisherjax.compiling import jit
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.confirmation import confirmed
 from fisherjax.core.optimise.newton import newton
@@ -69,7 +70,7 @@ def on_host(objective: Objective, watch: Watch | None) -> Objective:
     )
 
 
-@jax.jit
+@jit()
 def _compiled(objective: Objective, start: jax.Array, box: Box, effort: Effort) -> Outcome:
     search = with_full_products(_search)
     if not on_cpu():

@@ -32,7 +32,7 @@ def joint_view(problem: Problem) -> Problem | None:
 
     data, weights = problem.rows
     theta, *types = (jax.ShapeDtypeStruct(v.shape, v.dtype) for v in (problem.theta, *data))
-    joint, consts = trace(terms, theta, types, len(likelihood.responses), [program], repairs=False)
+    joint, consts = trace(terms, theta, types, len(likelihood.responses), [program], sources=None)
     rows = Rows([data[i][None] for i in joint.read], None if weights is None else weights[None])
     labels = tuple(problem.labels[i] for i in joint.read)
     return replace(

@@ -1,20 +1,30 @@
 """Why a result was refused: which rows and parameters are the cause."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
 from fisherjax.arrays import PyTree
 from fisherjax.core.problem import Problem
+from fisherjax.data import first_rows, rounded_count
 from fisherjax.engine.differences import Differences, Line
 from fisherjax.engine.faults import Faults, Located
 from fisherjax.errors import DataError, DerivativeError, FisherError, ModelError, listing, name_rows
 from fisherjax.names import stem
 
 
+class SpecialCase(DerivativeError):
+    """The function is smooth a little way along `direction`, on both sides."""
+
+    def __init__(self, message: str, rows: Any = (), direction: Any = None) -> None:
+        super().__init__(message, rows)
+        self.direction = direction
+
+
 def _locate(problem: Problem, job: Faults | Differences, arguments: PyTree) -> PyTree:
-    return jax.device_get(
-        problem.fold(Located(job.likelihood, job.order, job, problem.n), arguments)
-    )
+    located = Located(job.likelihood, job.order, job, rounded_count(problem.n))
+    return first_rows(jax.device_get(problem.fold(located, arguments)), problem.n)
 
 
 def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
@@ -100,11 +110,21 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
 
 def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
     job = Differences(problem.likelihood, order)
-    problem = problem.narrowed(lambda part: part.fold(job, line))
+    problem = problem.narrowed(lambda part: np.asarray(part.fold(job, line)).any())
     place, rows = _where(problem, _locate(problem, job, line))
+    suspected, moving = _suspected(problem, job, line)
+    if np.asarray(problem.fold(job, line))[1]:
+        return SpecialCase(
+            f"The derivative in {suspected} differs from that on both sides {place}. The point is "
+            "in a narrow special case, as in jnp.where(abs(k) < 1e-8, limit, general), where the "
+            "function as written does not depend on k. Write the limit as a series in k, to second "
+            "order, or move a little way off.",
+            rows,
+            np.asarray(line._replace(scale=line.scale * moving).direction),
+        )
     names = sorted({op.name for op in problem.likelihood.suspects})
     return DerivativeError(
-        f"JAX's derivative in {_suspected(problem, job, line)} disagrees with finite differences "
+        f"JAX's derivative in {suspected} disagrees with finite differences "
         f"of the log-likelihood {place}. It passes through {listing(names)}. Usual causes are a "
         "custom_jvp or custom_vjp rule that is wrong or stops a gradient (correct it), a point "
         "exactly where abs or where changes branch (move off it, or rewrite the function "
@@ -113,17 +133,17 @@ def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
     )
 
 
-def _suspected(problem: Problem, job: Differences, line: Line) -> str:
-    """The leaves of the parameters that fail when they alone are moved."""
+def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.ndarray]:
+    """Returns the leaves of the parameters that fail when they alone move, and their entries."""
     names, scale = problem.layout.names, np.asarray(line.scale)
     owner = np.array(names if len(names) <= 16 else list(map(stem, names)))
     labels = list(dict.fromkeys(owner.tolist()))
     failing = [
         label
         for label in labels[:32]
-        if problem.fold(job, line._replace(scale=scale * (owner == label)))
+        if np.asarray(problem.fold(job, line._replace(scale=scale * (owner == label)))).any()
     ]
-    return listing(failing or labels)
+    return listing(failing or labels), np.isin(owner, failing or labels)
 
 
 def has_kinks(problem: Problem, jumps: np.ndarray) -> FisherError:

@@ -6,13 +6,15 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
-from fisherjax.compiling import jit, jit_if_traced
+from fisherjax.compiling import jit_if_traced
 from fisherjax.core.problem import Problem, constant, sample
+from fisherjax.core.verify.one_hot import require_labels_from_zero
 from fisherjax.core.verify.refusals import has_kinks, not_confirmed, not_finite
+from fisherjax.data import scattered
+from fisherjax.devices import take_rows
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
 from fisherjax.engine.control import when
 from fisherjax.engine.differences import Differences, Line, natural_scale
@@ -73,7 +75,8 @@ def verify(
 ) -> Verdict:
     """Returns the verdict on a pass that took `order` derivatives, and ended with `flags`.
 
-    The checks run in this order: finite values, parameters that cancel out, differences, and kinks.
+    The checks run in this order: finite values, labels, parameters that cancel out, differences,
+    and kinks.
 
     Args:
         matrix: The information that the pass gave, if any. Or else `scores`, if it gave those.
@@ -92,20 +95,20 @@ def verify(
         error = not_finite(problem, order, np.asarray(~np.isfinite(result).all(axis=0)))
         return Verdict(matrix, information, none, np.False_, none, error)
 
+    are_labels_right = require_labels_from_zero(problem)
     whole, rows, has_own_rules = examples or Examples(problem, lambda: sample(problem, 16), False)
     rows = cache(rows)
     absent = None if matrix is None else find_cancelled(whole, order, information, rows)
     if absent is not None:
         matrix, information = without(matrix, information, absent)
-    verdict = Verdict(
-        matrix, information, none if absent is None else absent, ~flags.refused, none, None
-    )
+    sound = ~flags.refused & are_labels_right
+    verdict = Verdict(matrix, information, none if absent is None else absent, sound, none, None)
 
     compared = []
     if problem.likelihood.suspects and (not direct or flags.doubtful):
         few = problem if most_rows is None else _on(problem, sample(problem, most_rows))
         compared.append((few, flags.doubtful))
-    if has_own_rules and whole.likelihood.suspects:
+    if (has_own_rules and whole.likelihood.suspects) or (examples and whole.likelihood.bands):
         compared.append((replace(_on(whole, rows()), joint=True), np.True_))
     for part, doubtful in compared:
         own = information if scores is None else _mean_squares(scores)
@@ -115,7 +118,7 @@ def verify(
         if not direct:
             wrong = _any_unconfirmed(job, part.n, doubtful, line, part.rows)
             verdict = verdict._replace(sound=verdict.sound & ~wrong)
-        elif part.fold(job, line):
+        elif np.asarray(part.fold(job, line)).any():
             return verdict._replace(sound=np.False_, error=not_confirmed(part, order, line))
 
     if order == 1:
@@ -185,10 +188,10 @@ def _on(problem: Problem, rows: Rows) -> Problem:
 
 @jit_if_traced(0, 1)
 def _any_unconfirmed(job: Differences, n: int, doubtful: Any, line: Line, rows: Rows) -> Any:
-    return when(doubtful, lambda: fold(job, line, rows, n) > 0, np.False_)
+    return when(doubtful, lambda: fold(job, line, rows, n).any(), np.False_)
 
 
-@jit(brief=True)
-def _mean_squares(scores: Array) -> jax.Array:
-    """From about a thousand rows: it only sets the step of a finite difference."""
-    return jax.lax.stop_gradient(jnp.mean(scores[:: max(1, len(scores) // 1000)] ** 2, axis=0))
+def _mean_squares(scores: Array) -> Array:
+    """Returns those of up to a thousand rows: they only set the step of a finite difference."""
+    rows = take_rows(frozen(scores), scattered(min(len(scores), 1000), len(scores)))
+    return (rows**2).mean(axis=0)

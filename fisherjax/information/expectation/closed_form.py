@@ -32,6 +32,7 @@ from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 def closed_form(model: Gaussian, given: Given) -> jax.Array:
     problem, job = bind_gaussian(model, given)
     problem.require_room()
+    job.require_room()
     return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.problem import Problem
+from fisherjax.data import first_rows, rounded_count
 from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Arguments, Pass, write_rows
 from fisherjax.engine.sizes import chunk_shape
@@ -96,8 +97,9 @@ class Diagnosis(Pass):
 
 
 def diagnose(problem: Problem, integrand: Integrand) -> Findings:
-    job = Diagnosis(problem.likelihood, 1, integrand, problem.n)
-    return jax.device_get(problem.fold(job, problem.arguments()))
+    job = Diagnosis(problem.likelihood, 1, integrand, rounded_count(problem.n))
+    found = jax.device_get(problem.fold(job, problem.arguments()))
+    return found._replace(rows=first_rows(found.rows, problem.n))
 
 
 def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) -> RegularityError:

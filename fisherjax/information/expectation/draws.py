@@ -60,7 +60,12 @@ class Simulation(Pass):
     @property
     def _blocks(self) -> tuple[int, int]:
         """How many blocks of draws there are for a row, and how many draws in each."""
-        return equal_groups(self.draws, _NUMBERS // self._numbers)
+        return equal_groups(self.draws, self.block)
+
+    @property
+    def block(self) -> int:
+        """How many draws are scored at once."""
+        return max(1, _NUMBERS // self._numbers)
 
     @property
     def _numbers(self) -> int:

@@ -5,14 +5,15 @@ atom of the distribution, as a time of censoring does, or the likelihood drops a
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fisherjax.arrays import frozen, is_traced
+from fisherjax.compiling import jit
 from fisherjax.core.problem import Problem
+from fisherjax.data import scattered
 from fisherjax.engine.branches import guard
 from fisherjax.engine.reversal import moves
 from fisherjax.information.expectation.draws import Simulation, as_key
@@ -63,7 +64,7 @@ def _changed(inputs: list[Any], index: Sequence[int], values: Sequence[Any]) -> 
     return [new.get(i, value) for i, value in enumerate(inputs)]
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@jit(0, 1, 2, 3)
 def _are_followed(
     job: Simulation,
     places: _Places,
@@ -77,7 +78,7 @@ def _are_followed(
     guarded, count = guard(job.whole.program, job.whole.program.inputs), min(n, _ROWS)
 
     def is_followed(i: jax.Array) -> jax.Array:
-        row = [v[i * n // count] for v in inputs[: places.columns]] + inputs[places.columns :]
+        row = [v[i] for v in inputs[: places.columns]] + inputs[places.columns :]
         keys = jax.random.split(jax.random.fold_in(as_key(key), i), (_GROUPS, _DRAWS))
 
         def draw(at: list[Any]) -> list[jax.Array]:
@@ -96,4 +97,4 @@ def _are_followed(
         shifted = [dy != 0 for dy in jax.jvp(draw, (at,), (unread,))[1] if dy.dtype.kind == "f"]
         return ~jnp.stack([flags.any() for flags in (*biased, *shifted)]).any()
 
-    return jax.lax.map(is_followed, jnp.arange(count)).all()
+    return jax.lax.map(is_followed, scattered(count, n)).all()

@@ -46,6 +46,7 @@ def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Arr
     """With `look_nearby`, the score must have mean zero 0.1 standard errors away as well."""
     problem, job = bind_integral(whole, integrand)
     problem.require_room()
+    job.require_room()
     matrix, flags = problem.fold(job, problem.arguments())
     return checked_integral(whole, problem, job, matrix, flags, look_nearby)
 

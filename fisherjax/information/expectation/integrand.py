@@ -1,8 +1,10 @@
 """A model with a support, traced and cut, and the moments of its score in a chunk of rows."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -29,6 +31,7 @@ from fisherjax.models.calling import one_value
 from fisherjax.models.model import Model
 from fisherjax.precision import widened
 
+_MOST_AXES = 3  # of a y that must show them
 _NUMBERS = 1 << 22  # in flight while the entries of one chunk are integrated
 
 
@@ -180,15 +183,15 @@ class _Retrace(Exception):
 def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None:
     """The problem of the whole function, and its integrand. None if there is no support."""
     working = given.theta.dtype
-    seen: list[tuple[Any, bool, bool]] = []
+    seen: list[tuple[Support, bool]] = []  # without its values, and whether it is the real line
 
     def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> tuple[Any, ...]:
         support, (y,) = model.support_at(params, *x), ys
         if support is None:
             raise _Retrace(None)
-        seen.append((jax.tree.structure(support), support.is_real, bool(support.intervals)))
+        seen.append((jax.tree.map(lambda _: 0, support), support.is_real))
         terms = model.terms(params, y, *x).astype(working)
-        if support.entrywise and terms.shape != y.shape and not y.shape:
+        if support.entrywise and terms.shape != y.shape and y.size == 1 and terms.ndim >= y.ndim:
             raise _Retrace(support, terms.shape)
         _require_shapes(support, terms.shape, y.shape)
         ends = (jnp.asarray(leaf, working) for leaf in jax.tree.leaves(support))
@@ -200,22 +203,25 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
         except _Retrace as found:
             return None if found.support is None else traced(dtype, found.shape)
 
+    def in_other_forms(support: Support) -> Problem | None:
+        """A whole y may be an index, and an array of them may have to show its axes."""
+        dtypes = [working] if support.intervals else [widened(np.dtype(int), working), working]
+        for shape, dtype in product(_shapes_of_y(given) if support.entrywise else [()], dtypes):
+            with suppress(ModelError):
+                problem = traced(dtype, shape)
+                is_mask = dtype.kind == "i" and problem and inverted(problem.likelihood, {0})
+                return traced(np.dtype(bool), shape) if is_mask else problem
+        return None
+
     try:
         problem = traced(working)
-    except ModelError as error:
-        if not seen or seen[-1][2]:
+    except ModelError:
+        if not seen or (problem := in_other_forms(seen[-1][0])) is None:
             raise
-        try:  # a whole y may be an index
-            problem = traced(widened(np.dtype(int), working))
-            if problem and inverted(problem.likelihood, {0}):
-                problem = traced(np.dtype(bool))
-        except ModelError:
-            raise error from error.__cause__
     if problem is None:
         return None
-    problem, (structure, is_real, _) = unstopped(problem), seen[-1]
-    whole = problem.likelihood
-    entrywise = structure.unflatten(whole.extras).entrywise
+    problem, (support, is_real) = unstopped(problem), seen[-1]
+    whole, structure, entrywise = problem.likelihood, jax.tree.structure(support), support.entrywise
     try:
         seam, head = split_at_y(whole, is_real, entrywise)
     except Entangled:
@@ -223,6 +229,13 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
             return None
         raise
     return problem, Integrand(seam, head, structure, whole.value.shape, model.normalized)
+
+
+def _shapes_of_y(given: Given) -> list[tuple[int, ...]]:
+    """Returns those to try: axes of 1, which broadcast, and the leading axes of a row of x."""
+    rows = [leaf.shape[1:] for leaf in given.data.arrays]
+    leading = (shape[:rank] for shape in rows for rank in range(1, len(shape) + 1))
+    return list(dict.fromkeys([*((1,) * rank for rank in range(_MOST_AXES + 1)), *leading]))
 
 
 def _require_shapes(support: Support, terms: tuple[int, ...], y: tuple[int, ...]) -> None:

@@ -18,7 +18,7 @@ from fisherjax.engine.passes import Flags
 from fisherjax.engine.program import Program, Var, total_size
 from fisherjax.engine.reversal import if_moved
 from fisherjax.engine.seam import Seam
-from fisherjax.engine.sizes import ChunkShape, chunk_shape, row_work
+from fisherjax.engine.sizes import ChunkShape, chunk_shape, require_room, row_work
 from fisherjax.engine.stops import without_stops
 
 
@@ -44,6 +44,11 @@ def body_problem(problem: Problem, seam: Seam) -> Problem:
         consts=list(map(watched, body.consts, problem.consts)),
         rows=problem.rows._replace(data=list(map(watched, body.data, problem.rows.data))),
     )
+
+
+def require_jacobian_room(seam: Seam, columns: int) -> None:
+    remedy = "Divide a long mean into rows of x, or use fj.operator."
+    require_room(seam.size, columns, seam.body.theta.dtype, 3, remedy)
 
 
 class Point(NamedTuple):
@@ -92,6 +97,9 @@ class Expectation(Information):
         size = total_size(var for var in self.seam.varying if var in self.likelihood.per_row)
         jacobian = self.cut.width * (min(size, columns) - 1) + 2 * size * columns
         return chunk_shape(self.cut, self.modes, 1, alone, extra=max(jacobian, 0) + self.extra)
+
+    def require_room(self) -> None:
+        require_jacobian_room(self.seam, total_size((*self.cut.etas, *self.cut.direct)))
 
     def common(self, shared: Shared) -> list[Linear | None]:
         """Those of the seam's values that serve every row, with a leading axis of 1."""

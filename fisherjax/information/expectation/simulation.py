@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.arrays import PyTree, frozen, is_traced, nan_unless
 from fisherjax.core.problem import Problem, constant, sample
 from fisherjax.core.verify.verdict import Examples, verify
+from fisherjax.engine.control import when
 from fisherjax.engine.passes import Rows
 from fisherjax.engine.seam import split_at_y
 from fisherjax.errors import ModelError, RegularityError, listing
+from fisherjax.information.expectation import tails
 from fisherjax.information.expectation.draws import Simulation, Totals, as_key, draw_once
 from fisherjax.information.expectation.fixed_draws import unless_followed
-from fisherjax.information.expectation.job import body_problem, unstopped
+from fisherjax.information.expectation.job import body_problem, require_jacobian_room, unstopped
 from fisherjax.information.problem import Given
 from fisherjax.models.calling import contributions
 from fisherjax.models.model import Model
@@ -34,6 +36,7 @@ def bind_simulation(
     seam, head = split_at_y(whole.likelihood, False, False)
     problem = body_problem(whole, seam)
     problem.require_room(copies=8)
+    require_jacobian_room(seam, problem.theta.size)
     job = Simulation(seam.body, 1, seam, head, whole.likelihood, sampler.likelihood, draws)
     return whole, problem, sampler, job, key
 
@@ -47,12 +50,17 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
     direct, flags = not is_traced(totals), totals.flags
     whole, problem = constant(whole), constant(problem)
 
-    def with_responses() -> Rows:
+    def few_rows(most: int) -> tuple[list[Any], list[Any], Any]:
+        """Returns the leaves that the log-likelihood reads, those of the sampler, and weights."""
         count = len(problem.rows.data)
         both = Rows([*problem.rows.data, *sampler.rows.data], problem.rows.weights)
-        data, weights = sample(replace(problem, rows=both), 16)
-        ys = draw_once(job, problem.theta, sampler.consts, key, data[count:], len(weights))
-        return Rows([*ys, *data[:count]], weights)
+        data, weights = sample(replace(problem, rows=both), most)
+        return data[:count], data[count:], weights
+
+    def with_responses() -> Rows:
+        data, own, weights = few_rows(16)
+        ys = draw_once(job, problem.theta, sampler.consts, key, own, len(weights))
+        return Rows([*ys, *data], weights)
 
     if direct and not flags.failed and (flags.irregular or totals.moving):
         raise _not_regular(totals)
@@ -62,7 +70,20 @@ def simulate(model: Model, given: Given, key: Any, draws: int | None) -> Totals:
     biased = (jnp.abs(totals.mean) > _SIGNIFICANT * jnp.sqrt(totals.spread)) & (information > 0)
     if direct and biased.any():
         raise _biased([problem.layout.names[i] for i in np.flatnonzero(biased)])
-    ok = verdict.ok & ~(totals.moving | biased.any())
+    count = job.draws * problem.observations
+    fixed = frozen(totals._replace(matrix=matrix))
+    suspects = tails.rests_on_few(fixed if is_traced(fixed) else jax.device_get(fixed), count)
+
+    def is_heavy() -> Any:
+        *rows, weights = few_rows(tails.ROWS)
+        roughness = suspects * fixed.variance.diagonal() / fixed.matrix.diagonal() ** 2
+        size, worst = tails.tail_draws(count), jnp.nanargmax(roughness)
+        return tails.has_heavy_tail(job, len(weights), size, worst, frozen(arguments), rows)
+
+    heavy = when(suspects.any(), is_heavy, np.False_)
+    if direct and heavy:
+        raise _heavy([problem.layout.names[i] for i in np.flatnonzero(suspects)])
+    ok = verdict.ok & ~(totals.moving | biased.any() | heavy)
     return totals._replace(
         matrix=nan_unless(ok, matrix + spoiler), variance=nan_unless(ok, totals.variance)
     )
@@ -92,7 +113,7 @@ def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
         raise ModelError("The sampler returned nothing. Return one draw of y.")
 
     types = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in sampler.likelihood.extras]
-    return unstopped(given.trace(loglik, model.sources, types)), sampler
+    return unstopped(given.trace(loglik, model.sources, types, drawn=True)), sampler
 
 
 def require_key(key: Any) -> Any:
@@ -136,6 +157,14 @@ def _not_regular(totals: Totals) -> RegularityError:
         "The support moves with the parameters, as in a uniform whose end is a parameter. The "
         "information may be infinite, and draws cannot tell. Hold that parameter fixed, or for "
         "a scalar y, give the model a support."
+    )
+
+
+def _heavy(names: list[str]) -> RegularityError:
+    return RegularityError(
+        f"The squared score of {listing(names)} has so heavy a tail that its mean may be infinite, "
+        "as for a mixture weight of 0 on a wider component. Draws cannot tell. Move that parameter "
+        "off its limit or hold it fixed, or for a scalar y, give the model a support."
     )
 
 

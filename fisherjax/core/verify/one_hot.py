@@ -1,0 +1,82 @@
+"""Labels that start at 1, for the last of which `one_hot` gives zeros.
+
+So it does for a reference class, but then some other label is 0.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.arrays import PyTree, is_traced
+from fisherjax.core.problem import Problem, constant
+from fisherjax.engine.job import Chunk
+from fisherjax.engine.likelihood import Likelihood
+from fisherjax.engine.passes import Arguments, Pass
+from fisherjax.engine.program import Var
+from fisherjax.errors import DataError
+
+
+def require_labels_from_zero(problem: Problem) -> Any:
+    """Returns whether the labels suit their `one_hot`. If not, a direct call raises."""
+    if not (encodings := _encodings(problem.likelihood)):
+        return np.True_
+    problem = constant(problem)
+    seen = problem.fold(_Labels(problem.likelihood, 1), Arguments(problem.theta, problem.consts))
+    has_zero, has_count = seen if is_traced(seen) else np.asarray(seen)
+    is_shifted = has_count & ~has_zero
+    if not is_traced(seen) and is_shifted.any():
+        count = encodings[is_shifted.argmax()][1]
+        raise DataError(
+            f"one_hot with {count} classes gets the label {count}, for which it gives zeros, and "
+            "no label is 0. If the labels start at 1, subtract 1. For a reference class, give it "
+            "the label -1."
+        )
+    return ~is_shifted.any()
+
+
+@lru_cache(maxsize=128)
+def _encodings(likelihood: Likelihood) -> tuple[tuple[Var, int], ...]:
+    """Returns the labels of each comparison with 0, 1, 2 ..., and the number of those classes."""
+    program = likelihood.program
+    given = program.downstream([*likelihood.data, *likelihood.consts]) - likelihood.active
+
+    def classes(var: Var) -> int:
+        while step := program.made_by(var, "broadcast_in_dim", "convert_element_type"):
+            var = step.inputs[0]
+        iota = program.made_by(var, "iota")
+        return var.shape[iota.params["dimension"]] if iota else 0
+
+    tests = (op.inputs for op in program.ops if op.name == "eq")
+    pairs = (pair for operands in tests for pair in (operands, operands[::-1]))
+    return tuple(
+        (label, classes(var)) for label, var in pairs if label in given and classes(var) > 1
+    )
+
+
+@dataclass(frozen=True)
+class _Labels(Pass):
+    """Gives for each encoding whether some label is 0, and whether one is the number of classes."""
+
+    def start(self, arguments: Arguments) -> PyTree:
+        return jnp.zeros((2, len(_encodings(self.likelihood))), bool)
+
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
+        program, (data, weights) = self.likelihood.program, chunk.rows
+        variables, counts = zip(*_encodings(self.likelihood), strict=True)
+
+        def seen(row: list[Any]) -> jax.Array:
+            labels = program.part(program.inputs, variables)(
+                arguments.theta, *row, *arguments.consts
+            )
+            pairs = zip(labels, counts, strict=True)
+            return jnp.array([[(v == 0).any(), (v == count).any()] for v, count in pairs]).T
+
+        counts_row = chunk.mask
+        if weights is not None:
+            counts_row &= weights.reshape(len(weights), -1).any(axis=1)
+        found = jax.vmap(seen, axis_size=len(counts_row))(data)
+        return state | (found & counts_row[:, None, None]).any(axis=0)

@@ -1,0 +1,139 @@
+"""Which operations the data can bring to a point where their derivative is not finite."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fisherjax.engine.primitives import ELEMENTWISE, LOOKUPS, MOVES, SUMS
+from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.ranges import range_of
+
+_DEPTH = 3  # of operations in which `1 + exp(z)` shows that it is not 0
+# An infinite operand does not decide the result of these.
+CHOICES = {"max", "min", "clamp", "logaddexp", "select_n"}
+_INCOMPLETE = {"igamma", "igammac", "regularized_incomplete_beta"}
+_BOUNDED = {"logistic", "tanh", "erf", "erfc", "ndtr", "atan", "atan2", "softmax", *_INCOMPLETE}
+_DECAYING = {"exp", "exp2", "logistic", "erfc", "ndtr"}  # which reach 0 only at infinity
+# These give a finite result for some infinite operand.
+_ABSORBING = _BOUNDED | CHOICES - {"select_n"} | {
+    *("exp", "exp2", "expm1", "log_ndtr", "logsumexp_impl", "reduce_max", "reduce_min"),
+    *("rsqrt", "pow", "xlogy", "xlog1py"),
+}  # fmt: skip
+# And these have derivatives that stay finite there.
+_TAME = SUMS | MOVES | CHOICES | {
+    *("abs", "sign", "logistic", "tanh", "erf", "erfc", "ndtr", "sqrt", "rsqrt", "log", "log1p"),
+    "confine",
+}  # fmt: skip
+_ROOTS = {"sqrt", "cbrt", "pow", "atan2"}  # finite at 0, unlike their slopes
+_ENDS = {"asin", "acos", "acosh", *_INCOMPLETE}  # likewise, at other points
+_POLES_AT_ZERO = {"log", "log2", "rsqrt", "pow", "div", "integer_pow", "xlogy"}
+_OTHER_POLES = {"log1p", "xlog1py", "logit", "atanh", "erf_inv"}
+_UNDERSTOOD = ELEMENTWISE | MOVES | LOOKUPS | SUMS | {
+    *("dot_general", "reduce_max", "reduce_min", "logsumexp_impl"),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Singularities:
+    """The values that may have entries of each kind, for some data."""
+
+    active: set[Var]
+    constant: set[Var]  # entries that do not move with the parameters
+    zero: set[Var]  # such entries that are 0
+    infinite: set[Var]  # and that are infinite
+    after_poles: set[Var]  # entries that are infinite because of the parameters
+    absorbed: set[Var]  # infinite entries from which a finite result follows
+
+    @staticmethod
+    def of(program: Program, parameters: Iterable[Var], infinite: Iterable[Var]) -> "Singularities":
+        active = program.active(parameters)
+        poles = (op for op in program.ops if not active.isdisjoint(_at_pole(op)))
+        after_poles = program.downstream(op.outputs[0] for op in poles)
+        found = Singularities(active, set(), set(), set(infinite), after_poles, set())
+        for var in program.consumers.keys() - program.producer.keys() - active:
+            found.constant.add(var)
+            if not isinstance(var.constant, np.ndarray) or not var.constant.all():
+                found.zero.add(var)
+            if (
+                var.inexact
+                and isinstance(var.constant, np.ndarray)
+                and np.isinf(var.constant).any()
+            ):
+                found.infinite.add(var)
+        for op in program.ops:
+            found._follow(program, op)
+        for op in reversed(program.ops):
+            passes = op.name in _ABSORBING or op.contains or found.absorbed & set(op.outputs)
+            found.absorbed.update(op.inputs if passes else _divisors(op))
+        return found
+
+    def _follow(self, program: Program, op: Op) -> None:
+        """Adds the results of `op` to the sets that they belong in."""
+        operands = [var for var in op.inputs if var.dtype != bool]
+        may_be_empty = op.name == "logsumexp_impl" and len(operands) < len(op.inputs)  # `where=`
+        meets_infinity = may_be_empty or not self.infinite.isdisjoint(operands)
+        if (meets_infinity and op.name not in _BOUNDED) or self._may_reach_pole(op):
+            self.infinite.update(var for var in op.outputs if var.inexact)
+        if self.active.isdisjoint(op.outputs) or self._may_be_constant(op, meets_infinity):
+            self.constant.update(op.outputs)
+            ends = range_of(program, op.outputs[0], _DEPTH)
+            if ends.lo <= 0 <= ends.hi and (meets_infinity or op.name not in _DECAYING):
+                self.zero.update(op.outputs)
+
+    def _may_be_constant(self, op: Op, meets_infinity: bool) -> bool:
+        numbers = [var for var in op.inputs if var.inexact]
+        if op.name not in _UNDERSTOOD:
+            return False
+        if op.name in MOVES or op.name == "select_n":
+            return not self.constant.isdisjoint(numbers)
+        by_zero = op.name in ("mul", "div", "dot_general", "pow", "xlogy", "xlog1py", *_INCOMPLETE)
+        return (
+            self.constant.issuperset(numbers)
+            or (meets_infinity and op.name not in CHOICES)
+            or (by_zero and not self.zero.isdisjoint(numbers))
+        )
+
+    def _may_reach_pole(self, op: Op) -> bool:
+        return not (self.zero if op.name in _POLES_AT_ZERO else self.constant).isdisjoint(
+            _at_pole(op)
+        )
+
+    def is_singular_at_finite(self, op: Op) -> bool:
+        """Whether finite operands that the data fix may leave `op` without a derivative."""
+        if op.name in _ENDS:
+            return op.inputs[-1] in self.constant
+        if op.name in _ROOTS and op.inputs[0] in self.zero:
+            return True
+        return self._may_reach_pole(op) and op.outputs[0] in self.absorbed
+
+    def is_singular(self, op: Op) -> bool:
+        """Whether `op` may have no finite derivative although the whole function has one."""
+        if op.outputs[0] not in self.active or op.name not in _UNDERSTOOD - LOOKUPS:
+            return False
+        if self.is_singular_at_finite(op):
+            return True
+        operands = list(op.outputs if op.name == "logsumexp_impl" else op.inputs)
+        if op.name in ("mul", "dot_general", "div"):  # each is the slope in the other
+            pairs = zip(op.inputs, op.inputs[::-1], strict=True)
+            operands = [var for var, other in pairs if other in self.active]
+            operands = [var for var in operands if var not in _divisors(op)]
+        if op.name in _TAME | {"reduce_max", "reduce_min"} or self.infinite.isdisjoint(operands):
+            return False
+        return op.outputs[0] in self.absorbed or op.name in _BOUNDED | {"pow"}
+
+
+def _divisors(op: Op) -> tuple[Var, ...]:
+    if op.name == "div":
+        return op.inputs[1:]
+    return op.inputs if op.name == "integer_pow" and op.params["y"] < 0 else ()
+
+
+def _at_pole(op: Op) -> tuple[Var, ...]:
+    """Returns the operand at some finite value of which `op` is infinite, if there is one."""
+    if op.name in ("div", "integer_pow"):
+        return _divisors(op)
+    if op.name == "pow":
+        exponent = op.inputs[1].constant
+        return () if isinstance(exponent, np.ndarray) and (exponent > 0).all() else op.inputs[:1]
+    return op.inputs[-1:] if op.name in _POLES_AT_ZERO | _OTHER_POLES else ()

@@ -1,0 +1,76 @@
+"""Special cases that cover a narrow interval, as in `where(abs(k) < 1e-8, limit, general)`.
+
+Inside one, the function as written may not depend on `k`. Its derivatives then differ from those on
+both sides, which agree with each other.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.engine.program import Op, Program, Var
+
+# In standard errors of one observation. Each pair of neighbours is one attempt.
+REACHES = 2.0 ** np.array([-4, -7, -10, -13])
+_WIDEST = 1e-2  # a tolerance
+_CANCELS = 1e-3  # nearer than this to the special case, the general formula has lost digits
+_ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
+_SIZES = "abs", "square", "integer_pow"
+_AGREEMENT = 0.1  # the change between two reaches, as a share of the gap to the point itself
+_CONTINUOUS = 1e-6  # the relative gap in the value that a limit may leave
+
+
+class Band(NamedTuple):
+    """A comparison of a `size` that moves with the parameters, and what may be a `tolerance`."""
+
+    size: Var
+    tolerance: Var
+    is_shared: bool  # by all rows
+
+
+def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[Var]) -> list[Band]:
+    """Returns the `switches` that may mark out a special case."""
+    found = []
+    for op in (op for op in switches if op.name in ("lt", "le", "gt", "ge", "max", "min")):
+        for size, tolerance in (op.inputs, op.inputs[::-1]):
+            is_size, is_shared = bool(program.made_by(size, *_SIZES)), size not in rows
+            is_threshold = op.name not in ("max", "min") and is_shared and tolerance not in rows
+            if size in active and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
+                found.append(Band(size, tolerance, is_shared))
+    return found
+
+
+def _may_be_narrow(tolerance: Var, is_size: bool) -> bool:
+    if not isinstance(known := tolerance.constant, np.ndarray):
+        return True
+    is_off_centre = not is_size and (abs(known - known.round()) > 0).all()
+    return bool(((known != 0) & (abs(known) <= _WIDEST)).any() or is_off_centre)
+
+
+def is_in_band(band: Band, size: Any, tolerance: Any) -> jax.Array:
+    width = jnp.maximum(abs(tolerance), _CANCELS * band.is_shared)
+    inside = (tolerance != 0) & (abs(tolerance) <= _WIDEST) & (abs(size) <= width)
+    return inside | (band.is_shared & (abs(size - tolerance) <= _ADJACENT * abs(tolerance)))
+
+
+def spikes(origin: jax.Array, sides: jax.Array, least: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns where a derivative differs from its limit, and where only a derivative does.
+
+    Args:
+        origin: The value and its derivatives along a line, on the first axis.
+        sides: The same at each of `REACHES`, ahead and behind: (reaches, 2, *origin.shape).
+        least: For each derivative, the gap that is more than rounding or a solver's error.
+    """
+    mean, half_rise = sides.mean(axis=1), abs(sides[:, 0] - sides[:, 1]) / 2
+    gap = abs(mean[1:] - origin)
+    is_settled = abs(mean[1:] - mean[:-1]) < _AGREEMENT * gap
+    # Across a kink, the rise would not shrink with the reach.
+    floor = _CONTINUOUS * (1 + abs(origin))
+    is_smooth = half_rise[1:] <= half_rise[:-1] / 4 + _AGREEMENT * gap + floor
+    found = (is_settled & jnp.cumprod(is_smooth, axis=1).astype(bool))[:, 1:] & (gap[:, 1:] > least)
+    found = found.any(axis=1)
+    is_continuous = gap[:, 0] <= abs(mean[:-1, 0] - origin[0]) / 4 + floor[0]
+    return found.any(axis=0), (found & is_continuous).any(axis=0)
