@@ -91,7 +91,8 @@ def _jacobian(
 @jax.custom_jvp
 def without_derivative(refused: jax.Array, value: jax.Array) -> jax.Array:
     """Zero, with a derivative in `value` that is NaN where `refused`. Both have a leading batch."""
-    return jnp.zeros(len(refused), value.real.dtype)
+    # It reads both, or under `vmap` JAX would give it fewer axes than its derivative.
+    return (refused & jnp.isnan(value).any() & False).astype(value.real.dtype)
 
 
 @without_derivative.defjvp
