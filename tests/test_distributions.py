@@ -12,6 +12,7 @@ from oracle import (
     alike,
     by_quadrature,
     by_summation,
+    close,
     distrax,
     logit_data,
     logit_information,
@@ -119,3 +120,11 @@ def test_mistakes():
         fj.from_distribution(dist.Normal(0, 1))
     with pytest.raises(fj.ModelError, match="Return a NumPyro or Distrax"):
         fj.expected(fj.from_distribution(lambda t: t), 1.0)
+
+
+def test_hurdles():
+    F = fj.expected(fj.from_distribution(lambda p: dist.HurdleLogNormal(*p)), [0.4, 1.0, 2.0])
+    close(F.matrix, np.diag([1 / 0.24, 0.6 / 4, 0.6 / 2]), 1e-7)
+    F = fj.expected(fj.from_distribution(lambda p: dist.HurdlePoisson(*p)), [0.4, 2.0])
+    mean = 2 / -np.expm1(-2)
+    close(F.matrix, np.diag([1 / 0.24, 0.6 * mean * (3 - mean) / 4]), 1e-7)

@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
+import scipy.linalg
 import scipy.special
+import scipy.stats
 from jax.scipy import special, stats
-from oracle import alike, by_quadrature, by_summation, logit, logit_data, logit_information
+from oracle import alike, by_quadrature, by_summation, close, logit, logit_data, logit_information
 
 import fisherjax as fj
 from fisherjax.support import (
@@ -340,3 +343,35 @@ def test_what_does_not_depend_on_y_runs_as_often_as_for_a_gaussian():
 
     closed = count(fj.gaussian(lambda t, x: solve(t * x), 1.0))
     assert 0 < count(fj.Model(lambda t, y, x: stats.t.logpdf(y, 4, solve(t * x)), real)) <= closed
+
+
+def test_a_normal_that_is_truncated_to_a_fixed_interval():
+    model = fj.Model(lambda m, y: stats.truncnorm.logpdf(y, -m, 3 - m, m), fj.support.interval(0, 3))
+    close(fj.expected(model, 0.5).matrix, [[scipy.stats.truncnorm.var(-0.5, 2.5)]], 1e-7)
+
+
+def test_independent_entries_with_a_look_up_and_in_base_two():
+    def loglik(means, y):
+        return stats.norm.logpdf(jnp.log2(y), means[np.array([1, 0, 1])]) - jnp.log(y * np.log(2))
+
+    model = fj.Model(loglik, fj.support.independent(fj.support.positive))
+    close(fj.expected(model, [0.5, 2.0]).matrix, np.diag([1, 2]), 1e-7)
+    counts = fj.support.independent(fj.support.counts)
+    model = fj.Model(lambda means, y, g: stats.poisson.logpmf(y, means[g]), counts)
+    close(fj.expected(model, [3.0, 4.0], [[1, 0, 1]]).matrix, np.diag([1 / 3, 2 / 4]), 1e-7)
+
+
+@pytest.mark.parametrize(
+    "terms",
+    [
+        lambda logits, y: -optax.softmax_cross_entropy_with_integer_labels(logits, y),
+        lambda logits, y: jax.nn.log_softmax(logits)[jnp.arange(2), y],
+        lambda logits, y: jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], 1)[:, 0],
+        lambda logits, y: (jax.nn.one_hot(y, 3) * jax.nn.log_softmax(logits)).sum(-1),
+    ],
+)
+def test_independent_labels(terms, rng):
+    logits = rng.normal(size=(2, 3))
+    want = scipy.linalg.block_diag(*(np.diag(q) - np.outer(q, q) for q in jax.nn.softmax(logits)))
+    model = fj.Model(terms, fj.support.independent(fj.support.integers(0, 2)))
+    close(fj.expected(model, logits).matrix, want, 1e-9)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax.flatten_util import ravel_pytree
 from oracle import LINEAR, close, dense
 
@@ -177,3 +178,28 @@ def test_a_confident_softmax_with_64_bits_off():
 def test_refusals(call, message):
     with pytest.raises(fj.FisherError, match=message):
         call()
+
+
+def test_a_schedule_may_end_without_damping():
+    model, b = fj.gaussian(lambda b, x: x @ b, sigma=1.0), jnp.zeros(2)
+    schedule = optax.linear_schedule(0.5, 0, 1)
+    inject = optax.inject_hyperparams(fj.natural_gradient, static_args=("model", "max_steps"))
+    optimizer = inject(model, schedule, tolerance=1e-9)
+    state, update = optimizer.init(b), jax.jit(optimizer.update)
+    for want in 1, 2:
+        step, state = update(jnp.ones(2), state, b, x=np.eye(2))
+        close(step, [want, want])
+
+
+def test_running_statistics_are_not_weights(rng):
+    net = nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), nnx.BatchNorm(3, rngs=nnx.Rngs(0)))
+    net.eval()
+    graph, weights, rest = nnx.split(net, nnx.Param, ...)
+    x = rng.normal(size=(5, 1, 2)).astype(np.float32)
+    whole = fj.operator(fj.gaussian(lambda net, x: net(x), 1.0), net, x)
+    J = jax.jit(jax.jacfwd(lambda w: nnx.merge(graph, w, rest)(x)))(weights)
+    assert whole.shape == (15, 15)
+    close(whole.trace(), sum((v**2).sum() for v in jax.tree.leaves(J)), 1e-5)
+    variables = {"params": {"w": 1.0}, "batch_stats": {"mean": 2.0}}
+    F = fj.observed(lambda v, y: -((v["params"]["w"] - v["batch_stats"]["mean"]) ** 2), variables, [0])
+    assert F.names == ["params.w"]

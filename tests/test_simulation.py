@@ -139,3 +139,21 @@ def test_a_design_gradient():
     slope = jax.grad(lambda x: fj.expected(LOGIT, [0.7], x, key=KEY).matrix[0, 0])(x)
     p = scipy.special.expit(0.7 * x)
     np.testing.assert_allclose(slope, p * (1 - p) * x * (2 + 0.7 * x * (1 - 2 * p)), rtol=0.05)
+
+
+def test_infinite_information_is_refused_and_a_rare_outcome_is_not():
+    def contaminated(width, **options):
+        def loglik(w, y):
+            return jnp.log((1 - w) * stats.norm.pdf(y) + w * stats.norm.pdf(y, 0, width))
+
+        model = fj.Model(loglik, sample=lambda key, w: jax.random.normal(key))
+        return fj.expected(model, 0.0, **options)
+
+    for seed in range(4):
+        with pytest.raises(fj.RegularityError, match="so heavy a tail"):
+            contaminated(np.array(2.0), key=jax.random.key(seed))
+    F = contaminated(np.array(1.1), key=jax.random.key(0))
+    assert abs(F.matrix - ((1.21 * 0.79) ** -0.5 - 1)) < 4 * F.mc_error
+    rare = fj.Model(lambda p, y: stats.bernoulli.logpmf(y, p), sample=jax.random.bernoulli)
+    F = fj.expected(rare, 1e-3, key=jax.random.key(0))
+    assert abs(F.matrix - 1001) < 4 * F.mc_error
