@@ -48,4 +48,6 @@ def lenient_methods[Class: type](cls: Class) -> Class:
     return cls
 
 
-_OPERATORS = {f"__{name}__" for name in "new call add radd mul rmul matmul repr".split()}
+_OPERATORS = {
+    f"__{name}__" for name in ["new", "call", "add", "radd", "mul", "rmul", "matmul", "repr"]
+}

@@ -87,6 +87,18 @@ def local():
     }
 
 
+def in_shard_map():
+    """The derivative in a value that all devices share must count each row once."""
+
+    def total(scale, y, x):
+        F = fj.observed(lambda *arguments: scale * loglik(*arguments), PARAMS, y, x)
+        return jax.lax.psum(F.matrix[7, 7], "rows")
+
+    mesh, rows = jax.make_mesh((4,), ("rows",), (AxisType.Auto,)), PartitionSpec("rows")
+    shared = jax.shard_map(total, mesh=mesh, in_specs=(jax.P(), rows, rows), out_specs=jax.P())
+    return jax.jit(jax.grad(shared))(1.0, Y, ROWS["x"])
+
+
 def plain():
     hac = fj.fit(loglik, PARAMS, Y, ROWS["x"], cov=fj.hac(4)).covariance()
     return in_arrays(dict) | local() | {"hac": hac, "rows": [5000]}
@@ -105,6 +117,7 @@ if __name__ == "__main__":
     elif mode == "devices":
         parts = [in_arrays(sharded(kind)) for kind in (AxisType.Auto, AxisType.Explicit)]
         parts += [in_streams(), local()]
+        assert np.isclose(in_shard_map(), (X[:, 0] ** 2).sum() * np.exp(-0.2), 1e-10)
         with jax.set_mesh(jax.make_mesh((4,), ("rows",))):
             parts.append(
                 {"observed": fj.observed(loglik, PARAMS, fj.stream(lambda: [ROWS])).matrix}

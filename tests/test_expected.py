@@ -346,7 +346,9 @@ def test_what_does_not_depend_on_y_runs_as_often_as_for_a_gaussian():
 
 
 def test_a_normal_that_is_truncated_to_a_fixed_interval():
-    model = fj.Model(lambda m, y: stats.truncnorm.logpdf(y, -m, 3 - m, m), fj.support.interval(0, 3))
+    model = fj.Model(
+        lambda m, y: stats.truncnorm.logpdf(y, -m, 3 - m, m), fj.support.interval(0, 3)
+    )
     close(fj.expected(model, 0.5).matrix, [[scipy.stats.truncnorm.var(-0.5, 2.5)]], 1e-7)
 
 

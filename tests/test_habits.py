@@ -40,15 +40,33 @@ def test_a_narrow_float_is_still_wide_beside_parameters_and_wide_columns():
     assert fj.scores(lambda p, y: p * (y / 3), 1.0, y) == float(y[0]) / 3
 
 
-def test_a_kink_in_every_other_row(rng):
-    kind = np.arange(1024) % 2
+@pytest.mark.parametrize(("period", "scale"), [(2, 0.2), (1000, 0.03)])
+def test_a_kink_in_some_of_the_rows(period, scale, rng):
+    kind = np.arange(16_384) % period == 1
+    y = np.where(kind, rng.laplace(0, scale, len(kind)), rng.normal(size=len(kind)))
 
     def loglik(mu, y, kind):
-        return jnp.where(kind == 1, -5 * abs(y - mu), -((y - mu) ** 2) / 2)
+        return jnp.where(kind, -abs(y - mu) / scale, -((y - mu) ** 2) / 2)
 
-    for weights in None, np.ones(1024):
+    for weights in None, np.ones(len(y)):
         with pytest.raises(fj.DerivativeError, match="jumps"):
-            fj.observed(loglik, 0.0, rng.laplace(0, 0.2, 1024), kind, weights=weights)
+            fj.observed(loglik, 0.0, y, kind, weights=weights)
+    assert fj.observed(loglik, 0.0, y, kind, weights=~kind).matrix == (~kind).sum()
+
+
+def test_a_kink_inside_a_loop(rng):
+    def scanned(mu, y):
+        return jax.lax.map(lambda v: -jnp.sqrt((v - mu) ** 2) - (v - mu) ** 2 / 100, y)
+
+    def iterated(mu, y):
+        def add(state):
+            return state[0] + 1, state[1] - abs(y[state[0]] - mu)
+
+        return jax.lax.while_loop(lambda state: state[0] < len(y), add, (0, -(mu**2)))[1]
+
+    for loglik in scanned, iterated:
+        with pytest.raises(fj.DerivativeError, match="jumps"):
+            fj.observed(fj.joint(loglik), 0.0, rng.laplace(size=200))
 
 
 def test_labels_that_start_at_one():

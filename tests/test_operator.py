@@ -201,5 +201,7 @@ def test_running_statistics_are_not_weights(rng):
     assert whole.shape == (15, 15)
     close(whole.trace(), sum((v**2).sum() for v in jax.tree.leaves(J)), 1e-5)
     variables = {"params": {"w": 1.0}, "batch_stats": {"mean": 2.0}}
-    F = fj.observed(lambda v, y: -((v["params"]["w"] - v["batch_stats"]["mean"]) ** 2), variables, [0])
+    F = fj.observed(
+        lambda v, y: -((v["params"]["w"] - v["batch_stats"]["mean"]) ** 2), variables, [0]
+    )
     assert F.names == ["params.w"]

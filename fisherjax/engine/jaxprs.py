@@ -357,5 +357,5 @@ def rewrite_bodies(
     params = {**op.params, _BODIES[op.name]: bodies}
     run = partial(_bind, op.eqn, params, True, op.outputs)
     return dataclasses.replace(
-        op, run=run, params=params, contains=op.contains | (added & {"outside"})
+        op, run=run, params=params, contains=op.contains | (added & {"outside", "abs"})
     )

@@ -10,6 +10,7 @@ from fisherjax.compiling import jit
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Rows
+from fisherjax.engine.program import Op
 from fisherjax.engine.switches import bends, switches, without_bends
 from fisherjax.precision import full_products
 
@@ -42,11 +43,17 @@ def may_have_kinks(likelihood: Likelihood) -> bool:
     There the Hessian may miss a point mass: all of a Laplace location's information.
     """
     responses = likelihood.from_y or likelihood.per_row  # a function that ignores y has them in x
-    return any(op.outputs[0] in responses for op in switches(likelihood))
+    return any(op.outputs[0] in responses for op in (*switches(likelihood), *_loops(likelihood)))
 
 
 def has_only_bends(likelihood: Likelihood) -> bool:
-    return len(bends(likelihood)) == len(switches(likelihood))
+    return len(bends(likelihood)) == len(switches(likelihood)) and not _loops(likelihood)
+
+
+def _loops(likelihood: Likelihood) -> list[Op]:
+    """Returns the `while` loops that read y. A solver of the mean alone has only noise to show."""
+    loops = (op for op in likelihood.suspects if op.name == "while")
+    return [op for op in loops if op.outputs[0] in likelihood.from_y]
 
 
 def wide_reach(likelihood: Likelihood, sample: Rows) -> float:

@@ -87,16 +87,11 @@ class Likelihood:
         """Whether `op` truncates to an integer, or is a root of one square, as `sqrt(r**2)` is."""
         if op.name == "convert_element_type":
             return not op.outputs[0].inexact
-        if op.name not in ("sqrt", "pow") or op.inputs[0] not in self.from_y:
-            return False
-        base = op.inputs[0]
-        while step := self.program.made_by(base, "reduce_sum", "reshape", "mul", "div"):
-            varying = [var for var in step.inputs if var in self.active and var in self.from_y]
-            if len(varying) != 1 or varying[0].size != base.size:
-                break
-            base = varying[0]
-        square = self.program.made_by(base, "integer_pow", "square", "mul")
-        return square is not None and len(set(square.inputs)) == 1
+        return is_root_of_square(self.program, op, self._residuals)
+
+    @cached_property
+    def _residuals(self) -> set[Var]:
+        return self.active & self.from_y
 
     @cached_property
     def faulty(self) -> Program:
@@ -134,6 +129,19 @@ class Likelihood:
             return Modes()
         arguments = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in self.program.inputs]
         return choose_modes(lambda *args: self.program(*args)[0], arguments, order)
+
+
+def is_root_of_square(program: Program, op: Op, residuals: set[Var]) -> bool:
+    """Whether `op` is a root of one square among the `residuals`, as `sqrt(r**2 / v)` is."""
+    if op.name not in ("sqrt", "pow") or (base := op.inputs[0]) not in residuals:
+        return False
+    while step := program.made_by(base, "reduce_sum", "reshape", "mul", "div"):
+        varying = [var for var in step.inputs if var in residuals]
+        if len(varying) != 1 or varying[0].size != base.size:
+            break
+        base = varying[0]
+    square = program.made_by(base, "integer_pow", "square", "mul")
+    return square is not None and len(set(square.inputs)) == 1
 
 
 def never_switches(program: Program, op: Op) -> bool:

@@ -14,6 +14,7 @@ from fisherjax.engine.branches import guard
 from fisherjax.engine.constant_terms import hold_constant_terms
 from fisherjax.engine.indices import check_indices, from_data
 from fisherjax.engine.jaxprs import rewrite_bodies
+from fisherjax.engine.likelihood import is_root_of_square
 from fisherjax.engine.primitives import POLES, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import Range, nan_outside, range_of
@@ -51,6 +52,7 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
         narrow_values(program, roles.narrow, wide),
         program.downstream(roles.infinite),
     )
+    residuals = moving & tainted
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 
     def repair_body(body: Program, operands: Sequence[Var], carries: dict[Var, Var]) -> Program:
@@ -87,6 +89,8 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
                 return dataclasses.replace(op, name="confine", run=run)
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
+        if in_loop and is_root_of_square(program, op, residuals):
+            return dataclasses.replace(op, contains=frozenset({"abs"}))  # for the loop to show
         if _is_square(op) and (size := program.made_by(op.inputs[0], "abs")):
             return Op("square", _modulus_squared, size.inputs, op.outputs)
         if op.name == "convert_element_type" and op.outputs[0].inexact:

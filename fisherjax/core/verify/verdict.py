@@ -13,6 +13,7 @@ from fisherjax.compiling import jit_if_traced
 from fisherjax.core.problem import Problem, constant, sample
 from fisherjax.core.verify.one_hot import require_labels_from_zero
 from fisherjax.core.verify.refusals import has_kinks, not_confirmed, not_finite
+from fisherjax.core.verify.telling_rows import kink_sample
 from fisherjax.data import scattered
 from fisherjax.devices import take_rows
 from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
@@ -140,7 +141,7 @@ def missed_jumps(problem: Problem, information: Array, on_kink: Any) -> Any:
         return none
 
     def jumps(reach: float | None) -> Jumps:
-        rows = sample(problem, 256)
+        rows = kink_sample(problem, information, 256)
         reach = reach or wide_reach(likelihood, rows)
         arguments = problem.theta, problem.consts, information, rows, reach, np.False_ | on_kink
         found = score_jumps(likelihood, *arguments)

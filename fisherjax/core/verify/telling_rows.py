@@ -1,0 +1,78 @@
+"""A sample that holds the few rows with a kink, if they carry a real share of the information."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.arrays import Array, PyTree, namespace, on_host
+from fisherjax.core.problem import Problem, sample
+from fisherjax.data import first_rows, rounded_count, scattered
+from fisherjax.devices import take_rows
+from fisherjax.engine.differences import Line, natural_scale
+from fisherjax.engine.job import Chunk
+from fisherjax.engine.likelihood import Likelihood, is_guard
+from fisherjax.engine.passes import Pass, Rows, write_rows
+from fisherjax.engine.primitives import LOOKUPS
+from fisherjax.engine.switches import switches
+
+_SELECTIONS = LOOKUPS | {"select_n", "mul", "dot_general", "cond"}
+
+
+def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
+    """Returns rows of which half are drawn by their squared scores, with weights that undo that.
+
+    If every row has the same kinks, an even sample serves.
+    """
+    even, likelihood = sample(problem, most), problem.likelihood
+    if (count := len(even.weights)) >= problem.n or problem.feed or not _kinks_vary(likelihood):
+        return even
+    line = Line(problem.theta, problem.consts, natural_scale(problem.theta, information))
+    found = problem.fold(_SquaredScores(likelihood, 1, rounded_count(problem.n)), line)
+    squares, given = on_host(first_rows(found, problem.n)), problem.rows.weights
+    xp = namespace((squares, given))
+    weights = xp.ones_like(squares) if given is None else given
+    sizes = xp.where((weights > 0) & xp.isfinite(squares), weights * squares, 0)
+    chances = sizes / xp.where(sizes.any(), sizes.sum(), 1) + (weights > 0) / (weights > 0).sum()
+    places = (scattered(count, count**2) + 0.5) / count**2
+    index = xp.searchsorted(xp.cumsum(chances), places * chances.sum())
+    shares = weights[index] / chances[index]
+    shares *= even.weights.sum() / shares.sum()
+    return Rows([take_rows(v, index) for v in problem.rows.data], shares.astype(squares.dtype))
+
+
+@lru_cache(maxsize=128)
+def _kinks_vary(likelihood: Likelihood) -> bool:
+    """Whether the data may keep a kink in some rows and drop it in others."""
+    program, own = likelihood.program, likelihood.per_row
+    kinked = program.downstream(var for op in switches(likelihood) for var in op.outputs)
+    choices = own - program.downstream([likelihood.theta])
+    return any(
+        op.name in _SELECTIONS
+        and not kinked.isdisjoint((*op.inputs, *op.outputs))
+        and not choices.isdisjoint(op.inputs)
+        and not is_guard(program, op)
+        for op in program.ops
+    )
+
+
+@dataclass(frozen=True)
+class _SquaredScores(Pass):
+    """Gives the squared length of the score of each of `n` rows, in units of the line's scale."""
+
+    n: int
+
+    def chunk_rows(self, alone: bool) -> int:
+        return max(1, min(super().chunk_rows(alone), (1 << 20) // self.likelihood.theta.size))
+
+    def start(self, line: Line) -> PyTree:
+        return jnp.zeros(self.n, self.dtype)
+
+    def step(self, line: Line, state: PyTree, chunk: Chunk) -> PyTree:
+        def square(row: list[Any]) -> jax.Array:
+            score = self.modes.gradient(self.likelihood.near(line.theta, row, line.consts))
+            return jnp.sum((line.scale * score(line.theta)) ** 2)
+
+        return write_rows(state, jax.vmap(square)(chunk.rows.data), chunk)
