@@ -1,5 +1,6 @@
 """Forms of `jit` that shorten a first call, and keep a bounded number of programs."""
 
+import threading
 from collections.abc import Callable
 from functools import lru_cache, wraps
 from typing import Any
@@ -17,6 +18,7 @@ with jax.core.eval_context():
 QUICK = {"xla_backend_optimization_level": 0}
 # Each holds 2 to 4 MB and up to 80 memory maps, of which Linux allows a process 65,530.
 KEPT_PROGRAMS = 128
+_LOCK = threading.Lock()
 
 
 def jit[Function: Callable[..., Any]](
@@ -32,7 +34,9 @@ def jit[Function: Callable[..., Any]](
             rest = [None if i in static else arg for i, arg in enumerate(args)]
             leaves, tree = jax.tree.flatten(rest)
             shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-            return on_own_device(_program(f, fixed, quick, donate, (tree, shapes)), *rest)
+            with _LOCK:  # or each thread would compile its own copy
+                program = _program(f, fixed, quick, donate, (tree, shapes))
+            return on_own_device(program, *rest)
 
         return run
 

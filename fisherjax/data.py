@@ -20,10 +20,10 @@ from fisherjax.arrays import (
     leaf_name,
     on_host,
 )
-from fisherjax.devices import fetched, on_cpu, shards_of
+from fisherjax.devices import fetched, shards_of, take_rows
 from fisherjax.errors import DataError, listing, name_rows
 
-_NARROW, _SCANNED = 8, 1 << 16  # columns, and numbers of a wider array
+_SCANNED = 1 << 16  # numbers of a matrix
 _GOLDEN = (5**0.5 - 1) / 2
 _CHEAP = 1 << 16  # numbers, which take less time than starting a program does
 _SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096
@@ -206,20 +206,18 @@ def rounded_count(n: int, work: float = 0) -> int:
     return power if power * work <= _CHEAP else -(-n // step) * step
 
 
-def may_hold_inf(array: Any) -> bool:
-    """Whether floats may be infinite. Values that cannot be read are taken to, in a few columns.
+def may_hold_inf(array: Any, unread: bool) -> bool:
+    """Whether floats may be infinite. For values that cannot be read, returns `unread`.
 
-    Scanning a wide matrix would cost a third of a regression's time, so only some of its rows are
-    read. An inf that is missed can only lead to a refusal.
+    Scanning a matrix would cost a third of a regression's time, so only some rows of a large one
+    are read. An inf that is missed can only lead to a refusal.
     """
-    columns = math.prod(array.shape[1:])
-    is_on_host = isinstance(array, jax.Array) and not is_traced(array) and on_cpu()
-    if not (isinstance(array, np.ndarray) or (is_on_host and array.is_fully_addressable)):
-        return columns <= _NARROW
-    array = np.asarray(array)
-    if columns > _NARROW and array.size > _SCANNED:
-        array = array[scattered(max(1, _SCANNED // columns), len(array))]
-    return bool(np.isinf(array).any())
+    is_at_hand = isinstance(array, jax.Array) and not is_traced(array)
+    if not (isinstance(array, np.ndarray) or (is_at_hand and array.is_fully_addressable)):
+        return unread
+    if (columns := math.prod(array.shape[1:])) > 1 and array.size > _SCANNED:
+        array = take_rows(array, scattered(int(np.clip(_SCANNED // columns, 1, 2048)), len(array)))
+    return bool(np.isinf(np.asarray(array)).any())
 
 
 def first_rows(tree: PyTree, n: int) -> PyTree:

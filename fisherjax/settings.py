@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+_OPERATORS = {f"__{name}__" for name in ("new", "call", "add", "radd", "mul", "rmul", "matmul")}
 _USUAL = (
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
@@ -46,8 +47,3 @@ def lenient_methods[Class: type](cls: Class) -> Class:
         elif isfunction(member):
             setattr(cls, name, lenient(member))
     return cls
-
-
-_OPERATORS = {
-    f"__{name}__" for name in ["new", "call", "add", "radd", "mul", "rmul", "matmul", "repr"]
-}

@@ -1,4 +1,4 @@
-"""A 0 or an inf in the data makes a term constant. The right answer leaves that term out by hand."""
+"""A 0 or an inf in the data makes a term constant. The right answer leaves it out by hand."""
 
 import jax
 import jax.numpy as jnp

@@ -132,7 +132,7 @@ Y = np.array([0, 1, 0, 0, 1, 1, 1.0])
     ],
 )
 def test_a_sum_over_closed_over_rows_is_refused(loglik):
-    with pytest.raises(fj.ModelError, match="sums over 7 rows.*fj.joint"):
+    with pytest.raises(fj.ModelError, match=r"sums over 7 rows.*fj.joint"):
         fj.observed(loglik, np.ones(2), Y)
 
 

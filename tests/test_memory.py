@@ -88,7 +88,7 @@ def test_a_container_limits_what_fits(monkeypatch, tmp_path, compilations):
     monkeypatch.setattr(devices, "_OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(devices, "_GROUPS", tmp_path)
     model = fj.gaussian(lambda a: jnp.sin(jnp.arange(1e6)[:, None] + a).sum(1), 1.0)
-    with pytest.raises(fj.SizeError, match="1,000,000 x 50.*0.5 GB of memory"):
+    with pytest.raises(fj.SizeError, match=r"1,000,000 x 50.*0.5 GB of memory"):
         fj.expected(model, np.ones(50))
     assert not compilations
 

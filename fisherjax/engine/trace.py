@@ -35,11 +35,15 @@ class Source(NamedTuple):
     infinite: bool = False  # whether it may hold an inf
 
 
-def source_of(array: Any, dtype: np.dtype, working: np.dtype) -> Source:
-    """Returns the `Source` of values that came as `dtype`. `array` may be a placeholder."""
+def source_of(array: Any, dtype: np.dtype, is_response: bool, working: np.dtype) -> Source:
+    """Returns the `Source` of values that came as `dtype`. `array` may be a placeholder.
+
+    Then only a response is taken to hold an inf, since that would slow every sum of bumps in x.
+    """
     if not jax.numpy.issubdtype(dtype, np.floating):
         return Source()
-    return Source(dtype if dtype.itemsize < working.itemsize else None, may_hold_inf(array))
+    is_narrow = dtype.itemsize < working.itemsize
+    return Source(dtype if is_narrow else None, may_hold_inf(array, unread=is_response))
 
 
 def trace(
@@ -81,7 +85,7 @@ def trace(
         pairs = zip(sources, jaxpr.invars[1:], strict=True)
         known = (
             *(source() if id(var) in used else Source() for source, var in pairs),
-            *(source_of(value, value.dtype, dtype) for value in consts),
+            *(source_of(value, value.dtype, False, dtype) for value in consts),
         )
     if known not in family.members:
         program = flatten(closed, dtype, hoist=changing)

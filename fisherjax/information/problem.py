@@ -64,7 +64,10 @@ class Given:
         kinds = self.feed.dtypes(data) if self.feed else [leaf.dtype for leaf in leaves]
         sources = [
             *(partial(Source, None, drawn) for _ in unseen),
-            *(partial(source_of, *pair, working) for pair in zip(arrays, kinds, strict=True)),
+            *(
+                partial(source_of, array, kind, i < data.responses, working)
+                for array, kind, i in zip(arrays, kinds, data.numeric, strict=True)
+            ),
         ]
 
         def flat(theta: jax.Array, *values: jax.Array) -> Any:
