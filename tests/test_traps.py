@@ -65,7 +65,7 @@ def test_a_softplus_in_pieces_at_its_joint():
 def test_a_wrong_slope_at_a_single_row_among_many(function):
     def loglik(p, y):
         z = p["kappa"] - y
-        return jnp.log(special.i0e(z)) + jnp.abs(z) - p["other"] ** 2
+        return jnp.log(special.i0e(-z)) + jnp.abs(z) - p["other"] ** 2
 
     y = np.linspace(1, 2, 30_000)
     y[29_000] = 0
@@ -247,23 +247,22 @@ def test_scores_that_are_not_finite():
 
 def test_repeated_eigenvalues():
     def loglik(p, y):
-        return -jnp.log(jnp.linalg.eigvalsh(jnp.array([[p[0], y * p[1]], [y * p[1], p[0]]]))).sum()
+        return -jnp.log(jnp.linalg.eigvalsh(jnp.array([[p[0], y * p[1]], [y * p[1], p[0]]]))[0])
 
     with pytest.raises(fj.DerivativeError, match=r"row 1\b.*repeated eigenvalues"):
         fj.observed(loglik, [2.0, 0.5], [1.0, 0.0])
 
 
 def test_functions_without_a_rule():
-    with pytest.raises(fj.DerivativeError, match=r"no first derivative.*betainc"):
-        fj.scores(lambda a, y: special.betainc(a, 2.0, y), 1.0, [0.5])
+    with pytest.raises(fj.DerivativeError, match=r"no first derivative.*custom_jvp"):
+        fj.scores(jax.lax.zeta, 2.0, [0.5])
 
-    def loglik(a, y):
-        return jnp.log(special.gammainc(a, y))
-
-    slope = np.diff(np.log(scipy.special.gammainc([2 - 1e-5, 2 + 1e-5], 0.5))) / 2e-5
-    close(fj.scores(loglik, 2.0, [0.5])[0], slope, 1e-8)
+    ruled = jax.custom_jvp(lambda a, y: special.gammainc(a, y))
+    ruled.defjvps(lambda da, _, a, y: jax.lax.igamma_grad_a(a, y) * da, None)
+    slope = np.diff(scipy.special.gammainc([2 - 1e-5, 2 + 1e-5], 0.5)) / 2e-5
+    close(fj.scores(ruled, 2.0, [0.5])[0], slope, 1e-8)
     with pytest.raises(fj.DerivativeError, match=r"no second derivative.*fj\.empirical"):
-        fj.observed(loglik, 2.0, [0.5])
+        fj.observed(ruled, 2.0, [0.5])
 
 
 def test_a_quadratic_in_calendar_years():

@@ -101,7 +101,7 @@ def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
 
         try:
             jax.eval_shape(derivative, *arguments)
-        except (TypeError, ValueError, NotImplementedError, AssertionError) as error:
+        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
             failures.append(error)
             return False
         return True
@@ -115,8 +115,8 @@ def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
         f"JAX has no {'first' if order == 1 else 'second'} derivative of this log-likelihood in "
         "the parameters, in forward or in reverse mode. For diffrax, pass "
         "adjoint=diffrax.ForwardMode() or diffrax.DirectAdjoint() to diffeqsolve. For a function "
-        "without a rule (betainc or gammainc in their shapes, a callback), give it one with "
-        "jax.custom_jvp, or hold that parameter constant."
+        "without a rule (a callback, for example), give it one with jax.custom_jvp, or hold that "
+        "parameter constant."
         + (" fj.empirical needs only first derivatives." if order == 2 else "")
         + f" JAX said: {failures[-1]}"
     ) from failures[-1]

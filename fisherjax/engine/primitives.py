@@ -13,10 +13,15 @@ MOVES = _names(
 LOOKUPS = _names("dynamic_slice gather")
 SUMS = _names("add add_any sub neg reduce_sum cumsum")
 
+# These are smooth inside their range. At its ends their rules give 0, and need a check.
+INCOMPLETE = _names("igamma igammac regularized_incomplete_beta")
+
 POLES = {"xlogy": 0, "xlog1py": -1, "log": 0, "log1p": -1}  # of the last operand
 
 # JAX's own functions with a derivative rule that is right wherever it is finite.
-_ELEMENTWISE_RULES = _names("logaddexp xlogy xlog1py logit ndtr log_ndtr betaln")
+_ELEMENTWISE_RULES = _names(
+    "logaddexp xlogy xlog1py logit ndtr log_ndtr betaln i0_impl i1_impl i1 sinc weighted_exp"
+)
 SMOOTH_RULES = _ELEMENTWISE_RULES | _names("logsumexp_impl softmax")
 # And those that are smooth, though they choose a pivot or a shift inside.
 SMOOTH_FUNCTIONS = _names("solve slogdet slogdet_lu log_softmax")
@@ -28,7 +33,9 @@ _SMOOTH_ELEMENTWISE = _ELEMENTWISE_RULES | _names(
     "log2 log2p1 exp2m1 one_minus_square fma fmuladd sinpi cospi tanpi asinpi acospi atanpi "
     "hold pinned arithmetic"
 )
-ELEMENTWISE = _SMOOTH_ELEMENTWISE | _names("abs max min sign clamp igamma igammac")
+ELEMENTWISE = (
+    _SMOOTH_ELEMENTWISE | INCOMPLETE | _names("abs max min sign clamp bessel_i0e bessel_i1e")
+)
 
 COMPARISONS = _names("lt le gt ge eq ne")
 LOGIC = _names("and or not xor reduce_and reduce_or")
@@ -40,6 +47,7 @@ SMOOTH = (
     | LOOKUPS
     | SUMS
     | SMOOTH_RULES
+    | _names("eigenvalue_total")  # which `contains` the function of each eigenvalue
     | SMOOTH_FUNCTIONS
     | _SMOOTH_ELEMENTWISE
     | _names(
@@ -56,7 +64,9 @@ PIECEWISE = _names(
 )
 
 # If any entry of an input is NaN, so is some entry of the output.
-KEEPS_NAN = (_SMOOTH_ELEMENTWISE - _names("select_n pow xlogy xlog1py real imag")) | _names(
+KEEPS_NAN = (
+    _SMOOTH_ELEMENTWISE - _names("select_n pow xlogy xlog1py real imag weighted_exp")
+) | _names(
     "abs reduce_sum dot_general reshape squeeze transpose broadcast_in_dim concatenate stack "
     "logsumexp_impl poison summary"
 )

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
+from fisherjax.engine import incomplete
+
 
 def _with_rule(f: Callable[..., jax.Array], change: Callable[..., jax.Array]) -> Callable[..., Any]:
     """`f`, whose derivative is `change(*primals, *tangents)`."""
@@ -89,6 +91,30 @@ def _bell(height: float, rate: float) -> Callable[..., jax.Array]:
     return lambda z, dz: height * jnp.exp(-rate * jnp.where(jnp.isinf(z), 99, z) ** 2) * dz
 
 
+def _side(z: jax.Array) -> jax.Array:
+    """The sign of `z`, taken at 0 from just above, like the slope of `abs`."""
+    return jnp.where(z < 0, -1, 1).astype(z.dtype)
+
+
+def _i1_over(z: jax.Array, scaled: bool) -> jax.Array:
+    """I₁(z) / z, or that times exp(-|z|). Near 0 a series keeps the digits of its derivatives."""
+    is_near = jnp.abs(z) < 1
+    near, far = jnp.where(is_near, z, 0), jnp.where(is_near, 1, z)
+    terms = (1 / (2 * math.factorial(k) * math.factorial(k + 1)) for k in range(11))
+    series = _polynomial(near * near / 4, *terms)
+    if scaled:
+        return jnp.where(is_near, series * jnp.exp(-_side(z) * near), _i1e(far) / far)
+    return jnp.where(is_near, series, _i1(far) / far)
+
+
+_i0 = _with_rule(special.i0, lambda z, dz: _i1(z) * dz)
+_i1 = _with_rule(special.i1, lambda z, dz: (_i0(z) - _i1_over(z, False)) * dz)
+_i0e = _with_rule(special.i0e, lambda z, dz: (_i1e(z) - _side(z) * _i0e(z)) * dz)
+_i1e = _with_rule(
+    special.i1e, lambda z, dz: (_i0e(z) - _side(z) * _i1e(z) - _i1_over(z, True)) * dz
+)
+
+
 def _polynomial(z: jax.Array, *coefficients: float) -> jax.Array:
     return reduce(lambda total, c: c + total * z, reversed(coefficients), jnp.zeros_like(z))
 
@@ -100,8 +126,17 @@ RULES: dict[str, Callable[..., Any]] = {
     "erf": _with_rule(special.erf, _bell(2 / math.sqrt(math.pi), 1)),
     "erfc": _with_rule(special.erfc, _bell(-2 / math.sqrt(math.pi), 1)),
     "ndtr": _with_rule(special.ndtr, _bell(1 / math.sqrt(2 * math.pi), 1 / 2)),
+    "i0_impl": _i0,
+    "i1_impl": _i1,
+    "i1": _i1,
+    "bessel_i0e": _i0e,
+    "bessel_i1e": _i1e,
+    "igamma": incomplete.gammainc,
+    "igammac": incomplete.gammaincc,
+    "regularized_incomplete_beta": incomplete.betainc,
     # These are JAX's own. Called anew, they serve other shapes than the one that was traced.
     "xlogy": special.xlogy,
     "xlog1py": special.xlog1py,
     "logit": special.logit,
+    "sinc": jnp.sinc,
 }
