@@ -213,3 +213,107 @@ def test_a_runtime_error_from_a_missing_rule():
 
     with pytest.raises(fj.DerivativeError, match=r"no first derivative.*no tangents"):
         fj.scores(lambda t, y: stubborn(t) * y, 1.0, [1.0])
+
+
+def test_sinc_at_and_near_0():
+    y = np.array([0, 1e-9, -1e-6])
+    close(fj.observed(lambda c, y: jnp.sinc(y - c), 0.0, y), [[np.pi**2]])
+    third = jax.grad(lambda c: fj.observed(lambda c, y: jnp.sinc(y - c), c, y[:1]).matrix[0, 0])
+    close(third(1e-6), -(np.pi**4) / 5 * 1e-6, 1e-7)
+
+
+def mixture(t, y):
+    logs = stats.norm.logpdf(y[..., None], jnp.array([0, t[1]]))
+    return special.logsumexp(logs, axis=-1, b=jnp.array([1 - t[0], t[0]]))
+
+
+def test_a_mixture_weight_of_0():
+    def plain(t, y):
+        return jnp.log((1 - t[0]) * stats.norm.pdf(y) + t[0] * stats.norm.pdf(y, t[1])).sum()
+
+    def mapped(t, y):
+        return jax.vmap(mixture, (None, 0))(t, y).sum()
+
+    t, y = np.array([0.0, 1.0]), np.array([-1, 0.3, 2])
+    close(fj.observed(mapped, t, y[None]), -jax.jit(jax.hessian(plain))(t, y))
+    third = jax.jit(jax.grad(lambda t: fj.observed(mixture, t, y).matrix.sum()))
+    close(third(t), -jax.jit(jax.grad(lambda t: jax.hessian(plain)(t, y).sum()))(t))
+
+
+def test_the_expected_information_at_a_mixture_weight_of_0():
+    def terms(w, y):
+        logs = stats.norm.logpdf(y[..., None], jnp.arange(2.0))
+        return special.logsumexp(logs, axis=-1, b=jnp.stack([1 - w, w], axis=-1))
+
+    model = fj.Model(terms, fj.support.independent(fj.support.real))
+    close(fj.expected(model, np.zeros(2)), (np.e - 1) * np.eye(2), 1e-7, 1e-12)
+
+
+def test_a_weight_of_0_still_masks_its_term():
+    def loglik(t, y):
+        return special.logsumexp(jnp.array([t * y, 0, 1e4 * t, np.nan]), b=np.array([1.0, 1, 0, 0]))
+
+    close(fj.observed(loglik, 1.0, [2.0]), [[-1 / np.cosh(1) ** 2]])
+
+
+@pytest.fixture
+def B(rng):
+    halves = rng.normal(size=(2, 4, 4))
+    return halves + halves.mT
+
+
+def test_a_log_determinant_at_tied_eigenvalues(B, rng):
+    Q = np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    y = np.array([[1, 1, 1, 1], [1, 1, 2, 2], [1, 3, 3, 3], [1, 1 + 1e-7, 1.001, 2], [1, 2, 3, 4]])
+
+    def loglik(t, y):
+        return jnp.log(jnp.linalg.eigvalsh(Q * y @ Q.T + jnp.tensordot(t[:2], B, 1)) + t[2]).sum()
+
+    def exact(t):
+        A = Q * (y[:, None] + t[2]) @ Q.T + np.tensordot(t[:2], B, 1)
+        slopes = np.linalg.solve(A[:, None], np.stack([*B, np.eye(4)]))
+        return np.einsum("naij,nbji->ab", slopes, slopes)
+
+    t = np.array([0, 0, 0.5])
+    total = jax.value_and_grad(lambda t: fj.observed(loglik, t, y).matrix.sum())
+    value, third = jax.jit(total)(t)
+    close(value, exact(t).sum())
+    close(third, differences(lambda t: exact(t).sum(), t, 1e-4), 1e-7)
+
+
+@pytest.mark.thorough
+def test_other_symmetric_functions_of_tied_eigenvalues(B):
+    def matrix(t):
+        return jnp.eye(4) + jnp.tensordot(t, B, 1)
+
+    def loglik(t, y):
+        values = jnp.linalg.eigvalsh(matrix(t))
+        return jnp.prod(y * values) + values @ (values - values.mean())
+
+    def direct(t):
+        A = np.eye(4) + np.tensordot(t, B, 1)
+        return np.linalg.det(2 * A) + np.trace(A @ A) - np.trace(A) ** 2 / 4
+
+    close(fj.observed(loglik, np.zeros(2), [2.0]), -hessian(direct, np.zeros(2)), 1e-7)
+
+
+@pytest.mark.parametrize("f", [jnp.max, lambda v: abs(v).sum()])
+def test_what_has_no_derivative_at_a_tie_is_refused(f):
+    def loglik(t, y):
+        return f(jnp.linalg.eigvalsh(jnp.array([[t[0], t[1]], [t[1], -t[0]]])))
+
+    with pytest.raises(fj.DerivativeError):
+        fj.scores(loglik, np.zeros(2), [0.0])
+
+
+@pytest.mark.thorough
+def test_eigenvalues_that_only_rounding_keeps_from_0(B, rng):
+    B, v = B[0], rng.normal(size=4)
+
+    def loglik(t, y):
+        values = jnp.linalg.eigvalsh(y * np.outer(v, v) + t * B)
+        return values.sum() - jnp.log1p(values).sum()
+
+    for t, y in [(0.0, 1.0), (1e-14, 0.0)]:
+        slope = np.linalg.solve(np.eye(4) + y * np.outer(v, v), B)
+        close(fj.observed(loglik, t, [y]), [[-np.trace(slope @ slope)]])

@@ -242,7 +242,7 @@ def _numpyro_domain(eqn: Any) -> dict[str, Any] | None:
 def _name(eqn: JaxprEqn) -> str:
     """The name of the primitive, or of the function if its derivatives are known to be right."""
     function = jax_function(eqn)
-    has_rule = eqn.primitive.name == "custom_jvp_call" or function == "betaln"  # see `rules`
+    has_rule = eqn.primitive.name == "custom_jvp_call" or function in ("betaln", "sinc")
     if function is None or not has_rule or function not in SMOOTH_RULES | SMOOTH_FUNCTIONS:
         return eqn.primitive.name
     return eqn.primitive.name if function in ELEMENTWISE and _is_transformed(eqn) else function

@@ -15,11 +15,13 @@ from fisherjax.engine.constant_terms import hold_constant_terms
 from fisherjax.engine.indices import check_indices, from_data
 from fisherjax.engine.jaxprs import rewrite_bodies
 from fisherjax.engine.likelihood import is_root_of_square
+from fisherjax.engine.mixtures import with_zero_weights
 from fisherjax.engine.primitives import POLES, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import Range, nan_outside, range_of
 from fisherjax.engine.rules import RULES
 from fisherjax.engine.single_precision import decide_narrowly, narrow_values
+from fisherjax.engine.spectra import with_traces
 
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b, _: a + b,
@@ -98,6 +100,7 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
         return rewrite_bodies(op, dtype, repair_body)
 
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
+    rewritten = with_traces(with_zero_weights(rewritten, dtype), active)
     rewritten = rewritten.part(program.inputs, program.outputs)
     rewritten = hold_constant_terms(rewritten, roles.parameters, roles.data, roles.infinite)
     rewritten = rewritten.part(program.inputs, program.outputs)
