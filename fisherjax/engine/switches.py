@@ -13,7 +13,7 @@ import jax
 
 from fisherjax.engine.differences import iterates
 from fisherjax.engine.likelihood import Likelihood, is_guard
-from fisherjax.engine.primitives import MOVES, PIECEWISE, SMOOTH, SUMS
+from fisherjax.engine.primitives import INCOMPLETE, MOVES, PIECEWISE, SMOOTH, SUMS
 from fisherjax.engine.program import Op, Program, Var
 
 _PRODUCTS = ("mul", "div", "dot_general")
@@ -23,7 +23,8 @@ _PRODUCTS = ("mul", "div", "dot_general")
 def switches(likelihood: Likelihood) -> tuple[Op, ...]:
     """Returns the operations at which the function may have a kink or a jump."""
     producer = likelihood.program.producer
-    return tuple(producer[op.outputs[0]] for op in likelihood.suspects if not iterates(op))
+    found = (op for op in likelihood.suspects if not iterates(op) and op.name not in INCOMPLETE)
+    return tuple(producer[op.outputs[0]] for op in found)
 
 
 @lru_cache(maxsize=128)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.engine.primitives import INCOMPLETE
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.special_cases import Band, is_in_band
 
@@ -20,6 +21,7 @@ _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
     **dict.fromkeys(("abs", "sign"), lambda v: v == 0),
     **dict.fromkeys(("max", "min", "lt", "le", "gt", "ge", "eq", "ne"), jnp.equal),
     **dict.fromkeys(("floor", "ceil", "convert_element_type"), lambda v: v == jnp.floor(v)),
+    **dict.fromkeys(INCOMPLETE, lambda *at: reduce(or_, (v == 0 for v in at), at[-1] == 1)),
 }
 
 
