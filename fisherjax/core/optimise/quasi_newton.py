@@ -10,7 +10,7 @@ import numpy as np
 
 from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
-from fisherjax.core.optimise.objective import Effort, Expand, Expansion
+from fisherjax.core.optimise.objective import Effort, Expand, Expansion, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.step import natural_units, resolution
 from fisherjax.engine.control import either, loop, when
@@ -35,10 +35,10 @@ def quasi_newton(expand: Expand, start: Array, box: Box, effort: Effort) -> Outc
         runs, _, best = state
         units = natural_units(best.at)
         angles = xp.asarray((runs + 1) * np.arange(1, len(start) + 1) ** 1.5, start.dtype)
+        # Small residuals make the scores small, and the standard errors that they imply too large.
+        reach = 0.1 * observation_size(best.at, effort) / effort.weight / units
         nudge = (
-            (runs > 0)
-            * xp.cos(angles)
-            * xp.minimum(0.1 / units, _reach(best.theta, effort, units) / 100)
+            (runs > 0) * xp.cos(angles) * xp.fmin(reach, _reach(best.theta, effort, units) / 100)
         )
         new = _run(expand, xp.clip(best.theta + nudge, *box), box, effort)
         rounding = 8 * resolution(new.theta, new.at) * xp.sqrt(new.at.magnitude)
