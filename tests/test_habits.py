@@ -162,6 +162,8 @@ def test_a_wrapper_is_not_taken_for_the_function_that_it_names():
     doubled = jax.custom_jvp(functools.wraps(special.ndtr)(lambda z: 2 * z))
     doubled.defjvp(lambda at, steps: (2 * at[0], 2 * steps[0]))
     assert fj.scores(lambda p, y: doubled(p * y), 0.5, [3.0]) == 6
+    slope = jax.jit(jax.grad(jnp.sinc))
+    close(fj.scores(lambda a, y: y * slope(a), 0.5, [1.0]), [[jax.grad(slope)(0.5)]])
     slope = jax.jit(jax.grad(special.betaln))
     want = special.polygamma(1, 1.3) - special.polygamma(1, 3.4)
     close(fj.scores(lambda a, b: slope(a, b), 1.3, [2.1])[0, 0], want, 1e-6)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.engine.jacobians import without_derivative
-from fisherjax.engine.primitives import LOOKUPS, MOVES
+from fisherjax.engine.primitives import INCOMPLETE, LOOKUPS, MOVES
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.singularities import CHOICES, Singularities
 
@@ -138,7 +138,7 @@ class _Writer:
             causes += map(self._zero, op.inputs)
         if op.name in ("pow", "xlogy", "xlog1py"):
             causes.append(self._zero(op.inputs[0]))
-        if op.name in ("igamma", "igammac", "regularized_incomplete_beta"):
+        if op.name in INCOMPLETE:
             causes.append(self._zero(op.inputs[-1]))
         return self._any(causes)
 

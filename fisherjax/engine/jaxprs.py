@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.scipy.special import betaln
 
 from fisherjax.engine.primitives import (
     COMPARISONS,
@@ -26,6 +27,7 @@ from fisherjax.precision import retyped
 # The parameter that holds the body, for calls that are inlined and for control flow.
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
+_JITTED: dict[Any, Any] = {"betaln": (betaln, 2), "sinc": (jnp.sinc, 1)}  # and their operands
 _WRITES = ("new_ref", "ref", "swap", "addupdate")  # a `Program` knows data flow only
 _DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
 _JAX_SOURCE = Path(jax.__file__).parent / "_src"
@@ -52,10 +54,9 @@ def jax_function(eqn: JaxprEqn) -> str | None:
     if body is None or eqn.primitive.name not in ("jit", "custom_jvp_call"):
         return None
     info, rule = opened(body)[0].debug_info, eqn.params.get("jvp_jaxpr_fun")
-    # A wrapper reports the source of what it wraps. JAX's own `jit` of betaln has a private name.
+    # A wrapper reports the source of what it wraps.
     has_own_rule = rule and _JAX_SOURCE not in Path(rule.debug_info.func_filename or "").parents
-    is_wrapper = info.func_name == "betaln" or has_own_rule
-    return info.func_name.lstrip("_") if _is_mathematics(info) and not is_wrapper else None
+    return info.func_name.lstrip("_") if _is_mathematics(info) and not has_own_rule else None
 
 
 def _is_mathematics(info: Any) -> bool:
@@ -242,10 +243,26 @@ def _numpyro_domain(eqn: Any) -> dict[str, Any] | None:
 def _name(eqn: JaxprEqn) -> str:
     """The name of the primitive, or of the function if its derivatives are known to be right."""
     function = jax_function(eqn)
-    has_rule = eqn.primitive.name == "custom_jvp_call" or function in ("betaln", "sinc")
+    has_rule = eqn.primitive.name == "custom_jvp_call" or _is_original(eqn, function)
     if function is None or not has_rule or function not in SMOOTH_RULES | SMOOTH_FUNCTIONS:
         return eqn.primitive.name
     return eqn.primitive.name if function in ELEMENTWISE and _is_transformed(eqn) else function
+
+
+def _is_original(eqn: Any, function: str | None) -> bool:
+    """Whether `eqn` is JAX's own `jit` of that function, and not the user's of its gradient."""
+    if function not in _JITTED or len(eqn.invars) != _JITTED[function][1]:
+        return False
+    types = tuple((var.aval.shape, var.aval.dtype) for var in eqn.invars)
+    is_private = eqn.params["name"].startswith("_")  # which no user has wrapped
+    return is_private or fingerprint(eqn.params["jaxpr"]) == _original(function, types)
+
+
+@lru_cache(maxsize=32)
+def _original(function: str, types: Any) -> Any:
+    arguments = (jax.ShapeDtypeStruct(*each) for each in types)
+    call = opened(jax.make_jaxpr(_JITTED[function][0])(*arguments))[0].eqns[-1]
+    return fingerprint(call.params.get("jaxpr"))
 
 
 def _is_transformed(eqn: Any) -> bool:

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fisherjax.engine.primitives import ELEMENTWISE, LOOKUPS, MOVES, SUMS
+from fisherjax.engine.primitives import ELEMENTWISE, INCOMPLETE, LOOKUPS, MOVES, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import range_of
 
 _DEPTH = 3  # of operations in which `1 + exp(z)` shows that it is not 0
 # An infinite operand does not decide the result of these.
 CHOICES = {"max", "min", "clamp", "logaddexp", "select_n"}
-_INCOMPLETE = {"igamma", "igammac", "regularized_incomplete_beta"}
-_BOUNDED = {"logistic", "tanh", "erf", "erfc", "ndtr", "atan", "atan2", "softmax", *_INCOMPLETE}
+_BOUNDED = {"logistic", "tanh", "erf", "erfc", "ndtr", "atan", "atan2", "softmax", *INCOMPLETE}
 _DECAYING = {"exp", "exp2", "logistic", "erfc", "ndtr"}  # which reach 0 only at infinity
 # These give a finite result for some infinite operand.
 _ABSORBING = _BOUNDED | CHOICES - {"select_n"} | {
@@ -26,7 +25,7 @@ _TAME = SUMS | MOVES | CHOICES | {
     "confine",
 }  # fmt: skip
 _ROOTS = {"sqrt", "cbrt", "pow", "atan2"}  # finite at 0, unlike their slopes
-_ENDS = {"asin", "acos", "acosh", *_INCOMPLETE}  # likewise, at other points
+_ENDS = {"asin", "acos", "acosh", *INCOMPLETE}  # likewise, at other points
 _POLES_AT_ZERO = {"log", "log2", "rsqrt", "pow", "div", "integer_pow", "xlogy"}
 _OTHER_POLES = {"log1p", "xlog1py", "logit", "atanh", "erf_inv"}
 _UNDERSTOOD = ELEMENTWISE | MOVES | LOOKUPS | SUMS | {
@@ -87,7 +86,7 @@ class Singularities:
             return False
         if op.name in MOVES or op.name == "select_n":
             return not self.constant.isdisjoint(numbers)
-        by_zero = op.name in ("mul", "div", "dot_general", "pow", "xlogy", "xlog1py", *_INCOMPLETE)
+        by_zero = op.name in ("mul", "div", "dot_general", "pow", "xlogy", "xlog1py", *INCOMPLETE)
         return (
             self.constant.issuperset(numbers)
             or (meets_infinity and op.name not in CHOICES)
