@@ -45,9 +45,9 @@ def divergence_of(limit: Limit, box: Box) -> Divergence | None:
     return Divergence(directions * moves, moves.any(axis=0), ways, bounded)
 
 
-def moves_along(J: Array, directions: Array, V: Array) -> Array:
-    """Returns which rows of `J` move along the `directions`, given their finite covariance `V`."""
-    return ((J @ directions.mT) ** 2).sum(axis=-1) > _SETTLED**2 * diagonal(V)
+def moves_along(J: Array, directions: Array, variances: Array) -> Array:
+    """Returns which rows of `J` move along the `directions`, given their finite `variances`."""
+    return ((J @ directions.mT) ** 2).sum(axis=-1) > _SETTLED**2 * variances
 
 
 def without_directions(matrix: Array, directions: Array) -> Any:

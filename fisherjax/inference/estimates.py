@@ -14,8 +14,8 @@ import numpy as np
 
 from fisherjax.arrays import Array, PyTree, is_traced, namespace
 from fisherjax.errors import InferenceError
+from fisherjax.inference.factored import Factored
 from fisherjax.inference.summary import Summary, summarise
-from fisherjax.matrix.inverse import diagonal
 from fisherjax.matrix.table import data_frame
 from fisherjax.models.calling import attempt
 from fisherjax.parameters import Layout
@@ -32,13 +32,6 @@ def quantile(level: float) -> float:
     if not isinstance(level, Real) or not 0 < level < 1:
         raise InferenceError(f"level must lie between 0 and 1, as 0.95 does, but got {level!r}.")
     return -NormalDist().inv_cdf((1 - level) / 2)
-
-
-def deviations(covariance: Array) -> Array:
-    """The roots of the diagonal. One that is 0, `inf` or NaN spoils no other's derivative."""
-    xp, variances = namespace(covariance), diagonal(covariance)
-    plain = (variances > 0) & (variances < np.inf)
-    return xp.where(plain, xp.sqrt(xp.where(plain, variances, 1)), variances)
 
 
 def wald(values: Array, stderr: Array, level: float) -> Array:
@@ -122,9 +115,15 @@ class Derived(Estimates):
     """Functions of an estimate, with their covariance by the delta method."""
 
     _values: Array
-    _covariance: Array
+    _covariance: Factored
     _layout: Layout = field(metadata={"static": True})
     _label: str = field(metadata={"static": True})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        covariance = state["_covariance"]
+        if not isinstance(covariance, Factored):  # an older pickle holds the matrix
+            covariance = Factored.from_matrix(covariance)
+        vars(self).update(state, _covariance=covariance)
 
     @property
     def names(self) -> list[str]:
@@ -138,11 +137,11 @@ class Derived(Estimates):
 
     def covariance(self) -> jax.Array:
         """In the order of `names`. It is singular if the quantities depend on each other."""
-        return jax.device_put(self._covariance)
+        return jax.device_put(self._covariance.matrix())
 
     def stderr(self) -> PyTree:
         """Shaped like `params`. It is `inf` for a quantity that the data cannot determine."""
-        return self._layout.unravel(self._stderr())
+        return self._layout.unravel(self._covariance.stderr())
 
     def confint(
         self,
@@ -153,10 +152,8 @@ class Derived(Estimates):
         """Wald intervals: a row for each of `names`. `transform` maps their ends."""
         if method != "wald":
             raise InferenceError("To profile a derived quantity, make it a parameter of the model.")
-        return mapped(wald(self._values, self._stderr(), level), transform)
-
-    def _stderr(self) -> Array:
-        return deviations(self._covariance)
+        return mapped(wald(self._values, self._covariance.stderr(), level), transform)
 
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
-        return self._values, self._stderr(), [f"Delta method. Covariance: {self._label}"], []
+        heading = [f"Delta method. Covariance: {self._label}"]
+        return self._values, self._covariance.stderr(), heading, []

@@ -107,7 +107,7 @@ def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiS
         lo, hi = (end[..., np.flatnonzero(result._free)] for end in numbers.bounds)
         gap = nan_unless(_is_interior(values, named, (lo, hi))[..., None], gap)
     ok = result._require_interior("A Wald test", depends.any(axis=-2))
-    V, xp = result._covariance(J, depends=depends), namespace((gap, numbers))
+    V, xp = result._covariance(J, depends=depends).matrix(), namespace((gap, numbers))
     ok &= require(
         ~xp.isinf(diagonal(V)).any(axis=-1),
         "The data cannot determine what this null restricts. Remove a redundant parameter. If the "

@@ -6,8 +6,9 @@ import numpy as np
 
 from fisherjax.arrays import Array, namespace
 from fisherjax.inference.divergence import moves_along
+from fisherjax.inference.factored import Factored
 from fisherjax.matrix.delta import undetermined
-from fisherjax.matrix.inverse import Inverse, diagonal, invert, with_unknowns
+from fisherjax.matrix.inverse import Inverse, diagonal, invert
 from fisherjax.precision import with_full_products
 
 
@@ -58,7 +59,7 @@ class Numbers(NamedTuple):
     @with_full_products
     def covariance(
         self, inverse: Inverse, local: Array, J: Array | None, depends: Any
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Factored, Array]:
         """Returns the covariance, and which of its variances came out as 0 or less.
 
         It is that of the parameters, or of the functions of them that have the Jacobian `J`.
@@ -70,17 +71,16 @@ class Numbers(NamedTuple):
             V, unknown = J @ V, undetermined(J, inverse)
             on_bound, local = ((depends & v[..., None, :]).any(axis=-1) for v in (on_bound, local))
         if J is not None and self.directions is not None:
-            unknown |= moves_along(J, self.directions, V @ J.mT)
+            unknown |= moves_along(J, self.directions, (V * J).sum(axis=-1))
             # Far out, a derivative is rounded to 0.
             unknown |= (J == 0).all(axis=-1) & (depends & self.diverged[..., None, :]).any(axis=-1)
+        unusable = on_bound | local
         if self.meat is None:
-            V, negative = V if J is None else V @ J.mT, unknown & False
-        else:
-            xp, meat = namespace((V, self.meat)), self.without_held(self.meat, 0)
-            size = xp.abs(V)
-            rounding = 10 * np.finfo(V.dtype).eps * (size @ xp.abs(meat) * size).sum(axis=-1)
-            moves, V = (V != 0).any(axis=-1), V @ meat @ V.mT
-            negative = (diagonal(V) <= rounding) & moves & ~unknown & ~on_bound
-        unusable = (on_bound | local | negative)[..., None]
-        V = namespace((V, unusable)).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
-        return with_unknowns(V, unknown), negative
+            inner = self.without_held(inverse.generalised, 0)
+            return Factored(J, inner, unknown, unusable), unknown & False
+        xp, meat = namespace((V, self.meat)), self.without_held(self.meat, 0)
+        found, size = Factored(V, meat, unknown, unusable), xp.abs(V)
+        rounding = 10 * np.finfo(V.dtype).eps * (size @ xp.abs(meat) * size).sum(axis=-1)
+        moves = (V != 0).any(axis=-1)
+        negative = (found.finite_variances() <= rounding) & moves & ~unknown & ~on_bound
+        return found._replace(unusable=unusable | negative), negative

@@ -13,7 +13,8 @@ from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
 from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
 from fisherjax.inference.dependence import has_lost_slope, is_centred, slopes_inside
 from fisherjax.inference.divergence import divergence_note, without_directions
-from fisherjax.inference.estimates import Derived, Estimates, Transform, deviations, mapped, wald
+from fisherjax.inference.estimates import Derived, Estimates, Transform, mapped, wald
+from fisherjax.inference.factored import Factored
 from fisherjax.inference.numbers import Numbers  # where a pickle of 0.2.0 looks for it too
 from fisherjax.inference.profile import profile_intervals
 from fisherjax.inference.solution import Solution
@@ -137,11 +138,11 @@ class Fit(Estimates):
         bound has NaN, and the others are as if it were fixed there. So has a cluster's own effect,
         under clustering.
         """
-        return jax.device_put(self._covariance())
+        return jax.device_put(self._covariance().matrix())
 
     def stderr(self) -> PyTree:
         """The square roots of the diagonal of `covariance`, shaped like `params`: 0 if fixed."""
-        stderr = deviations(self._covariance())
+        stderr = self._covariance().stderr()
         xp, index = namespace(stderr), np.cumsum(self._free) * self._free
         padded = xp.concatenate([xp.zeros((*stderr.shape[:-1], 1), stderr.dtype), stderr], axis=-1)
         return self._about.layout.unravel(padded[..., index])
@@ -176,7 +177,7 @@ class Fit(Estimates):
         self._require_interior(
             "A Wald interval", np.isin(np.arange(len(self.names)), index), remedy
         )
-        ends = wald(self._theta, deviations(self._covariance()), level)
+        ends = wald(self._theta, self._covariance().stderr(), level)
         return mapped(ends[..., index, :], transform)
 
     def derived(self, fn: Callable[..., Any]) -> Derived:
@@ -267,7 +268,9 @@ class Fit(Estimates):
             warn_if_singular(self.names, inverse)
         return inverse
 
-    def _covariance(self, J: Array | None = None, warn: bool = True, depends: Any = None) -> Array:
+    def _covariance(
+        self, J: Array | None = None, warn: bool = True, depends: Any = None
+    ) -> Factored:
         """Of the free parameters, or of the functions of them that have the Jacobian `J`."""
         inverse = self._inverse(warn and J is None)
         V, negative = self._numbers.covariance(inverse, self._local, J, depends)
@@ -334,7 +337,7 @@ class Fit(Estimates):
         if local := [*compress(self.names, self._local)]:
             notes.append(f"No clustered error for {listing(local)}: each rests on one cluster.")
         try:
-            stderr = deviations(self._covariance(warn=False))
+            stderr = self._covariance(warn=False).stderr()
             if (inverse := self._inverse(warn=False)).undetermined.any():
                 notes.append(singular_note(directions(self.names, inverse)))
         except FisherError as error:

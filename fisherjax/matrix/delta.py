@@ -1,5 +1,6 @@
 """The delta method: a function of the parameters, linearised at the estimate."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -12,12 +13,15 @@ import numpy as np
 
 from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
 from fisherjax.compiling import jit_if_traced
+from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.inverse import Inverse
 from fisherjax.models.calling import attempt
 from fisherjax.names import positions
 from fisherjax.parameters import Layout, Subset, ravel
+
+_COPIES = 4  # of a Jacobian, while it is formed and multiplied by a covariance
 
 
 class Linearised(NamedTuple):
@@ -31,6 +35,7 @@ def jacobian(
 ) -> Linearised:
     """Returns `fn` to first order. `values` holds all parameters, after any batch axes."""
     layouts: list[Layout] = []
+    items = math.prod(values.shape[:-1])
 
     def at(values: jax.Array) -> tuple[jax.Array, jax.Array]:
         def flat(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -45,7 +50,10 @@ def jacobian(
             layouts.append(own.untraced())
             return (jnp.asarray(vector),) * 2
 
-        return jax.jacfwd(flat, has_aux=True)(values[np.flatnonzero(free)])
+        theta = values[np.flatnonzero(free)]
+        rows = items * flat(theta)[0].size
+        require_room(rows, theta.size, theta.dtype, _COPIES, "Return fewer values at a time.")
+        return jax.jacfwd(flat, has_aux=True)(theta)
 
     for _ in range(values.ndim - 1):
         at = jax.vmap(at)

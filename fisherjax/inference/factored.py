@@ -1,0 +1,53 @@
+"""The covariance of n quantities, in factors that take memory linear in n."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fisherjax.arrays import Array, namespace
+from fisherjax.engine.sizes import require_room
+from fisherjax.matrix.inverse import diagonal, with_unknowns
+from fisherjax.precision import with_full_products
+
+
+class Factored(NamedTuple):
+    """A M Aᵀ, except for the quantities that are flagged. Batch axes lead."""
+
+    outer: Any  # A: (n, p), or None for the identity
+    inner: Any  # M: (p, p)
+    unknown: Any  # (n,): the variance is inf, and the covariances are NaN
+    unusable: Any  # (n,): all are NaN
+
+    @classmethod
+    def from_matrix(cls, covariance: Array) -> "Factored":
+        """Returns a covariance that is already formed, with its `inf` and NaN."""
+        variances = diagonal(np.asarray(covariance))
+        inner = np.where(np.isfinite(covariance), covariance, 0)
+        return cls(None, inner, np.isinf(variances), np.isnan(variances))
+
+    @with_full_products
+    def finite_variances(self) -> Array:
+        """Returns the diagonal of A M Aᵀ, whatever the flags."""
+        A, M = self.outer, self.inner
+        return diagonal(M) if A is None else (A @ M * A).sum(axis=-1)
+
+    def stderr(self) -> Array:
+        """Returns the roots of the diagonal. One of 0, `inf` or NaN spoils no other's derivative."""
+        xp = namespace(self)
+        variances = xp.where(self.unusable, np.nan, self.finite_variances())
+        variances = xp.where(self.unknown, np.inf, variances)
+        plain = (variances > 0) & (variances < np.inf)
+        return xp.where(plain, xp.sqrt(xp.where(plain, variances, 1)), variances)
+
+    @with_full_products
+    def matrix(self) -> Array:
+        """Returns the (n, n) covariance, or raises `SizeError` if it cannot fit."""
+        A, V, shape = self.outer, self.inner, self.unknown.shape
+        if A is not None:
+            remedy = "Use .stderr() or .confint(), which need no matrix, or take fewer quantities."
+            require_room(math.prod(shape), shape[-1], V.dtype, copies=4, remedy=remedy)
+            V = A @ V @ A.mT
+        unusable = self.unusable[..., None]
+        V = namespace(self).where(unusable | unusable.mT, np.nan, (V + V.mT) / 2)
+        return with_unknowns(V, self.unknown)
