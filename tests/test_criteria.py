@@ -93,3 +93,15 @@ def test_rounding_maximises_the_least_share(rng):
         assert counts.sum() == runs and counts[3] == 0
         assert (counts[:3] / w).min() == pytest.approx((options / w).min(axis=1).max())
     assert design.apportion([0.2, 0.5, 0.3], 2).tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["D", "E", "c"])
+def test_the_gradient_of_a_mean_over_draws(name):
+    def slope(loss):
+        def one(t, z):
+            return loss(jnp.diag(jnp.array([2 + t * t, 3 + t, 4 + z])) + z * t)
+
+        return jax.jit(jax.grad(lambda t: jax.vmap(one, (None, 0))(t, XS).mean()))(0.7)
+
+    loss, formula = LOSSES[name]
+    close(slope(lambda M: loss(fisher(M))), slope(formula))

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, is_traced, namespace, on_host
+from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless, on_host
 from fisherjax.compiling import jit_if_traced
 from fisherjax.data import read, read_weights
-from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.linalg import eigh
 from fisherjax.errors import DesignError
 from fisherjax.information.booleans import seen_types
@@ -150,7 +149,18 @@ def _inverse(F: Fisher) -> Inverse:
 def _unless(unknown: Any, limit: float, loss: Array) -> jax.Array:
     """A zero gradient at the `limit` would look like an optimum."""
     unknown = unknown.any(axis=-1) & (loss == loss)
-    value = namespace((unknown, loss)).where(unknown, np.asarray(limit, loss.dtype), loss)
-    if is_traced(loss):
-        value += without_derivative(unknown.ravel(), loss.ravel()).reshape(loss.shape)
-    return jax.device_put(value)
+    return jax.device_put(
+        (_traced_limit if is_traced((unknown, loss)) else _limit)(limit, unknown, loss)
+    )
+
+
+def _limit(limit: float, unknown: Array, loss: Array) -> Array:
+    return namespace((unknown, loss)).where(unknown, np.asarray(limit, loss.dtype), loss)
+
+
+_traced_limit = jax.custom_jvp(_limit, nondiff_argnums=(0,))
+
+
+@_traced_limit.defjvp
+def _limit_jvp(limit: float, primals: Any, tangents: Any) -> Any:
+    return _traced_limit(limit, *primals), nan_unless(~primals[0], tangents[1])
