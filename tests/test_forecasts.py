@@ -247,3 +247,119 @@ def test_an_ill_conditioned_singular_marginal(seed):
     X = Q[:, :4] * np.geomspace(1, 1e-5, 4)
     with pytest.warns(fj.SingularWarning):
         assert np.isinf(errors(fj.Fisher(X @ X.T, NAMES).marginal(["a", "b"]))).all()
+
+
+def survey(rng, trend, own=0):
+    """A matrix that knows c, a + 2 b and, if `own`, b. Also its exact marginal on the three."""
+    z, y, x = rng.normal(size=(3, 21))
+    Z = np.vander(np.linspace(-1, 1, 21), 3)
+    size = trend[1] / 30**own  # at the full size, a third direction is below the rank tolerance
+    A = np.column_stack([z, 2 * z + own * x, y]) + size * Z @ rng.normal(size=(3, 3))
+    left = A - Z @ np.linalg.lstsq(Z, A)[0]
+    X = np.column_stack([A, np.vander(trend[0] + np.linspace(-10, 10, 21), 3)])
+    return fj.Fisher(X.T @ X, list("abcdef"), dict.fromkeys("abcdef", 1.0)), left.T @ left
+
+
+REDUCTIONS = {
+    "marginal": lambda F: F.marginal(["a", "b", "c"]),
+    "transform": lambda F: F.transform(lambda t: {name: t[name] for name in "abc"}),
+    "twice": lambda F: F.marginal(["a", "b", "c", "f"]).marginal(["a", "b", "c"]),
+}
+TRENDS = {"calendar years": (2010, 100), "large": (0, 1e4)}
+
+
+@pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
+@pytest.mark.parametrize("trend", TRENDS)
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_singular_marginals_add_up_to_what_they_know(name, trend, rng):
+    for _ in range(10):
+        (F, S), (G, T), (H, U) = (survey(rng, TRENDS[trend], own) for own in (0, 0, 1))
+        F, G, H = map(REDUCTIONS[name], (F, G, H))
+        for total in F + G, 100 * F + G.with_prior({"c": 1}), (F + G).fix("c"):
+            assert np.isinf(errors(total)[:2]).all()
+        close(errors(F + G)[2], np.linalg.inv((S + T)[1:, 1:])[1, 1] ** 0.5, 1e-4)
+        known = np.linalg.inv(S[1:, 1:]).diagonal() ** 0.5
+        close(F.transform(lambda t: t["a"] / 2 + t["b"]).stderr(), known[0], 1e-4)
+        close(F.marginal("c").stderr()["c"], known[1], 1e-4)
+        close(H.covariance(), np.linalg.inv(U), 1e-4)
+        close((F + H).covariance(), np.linalg.inv(S + U), 1e-4)
+        wide = np.linalg.inv(S + np.diag([1e-4, 0, 0]))
+        close(F.with_prior({"a": 100}).covariance(), wide, 1e-4)
+
+
+def test_singular_marginals_add_up_under_jit(rng):
+    @jax.jit
+    def add(both):
+        both = REDUCTIONS["marginal"](both)
+        return sum(jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in (0, 1)).stderr()
+
+    for trend in 5 * list(TRENDS.values()):
+        (F, S), (G, T) = survey(rng, trend), survey(rng, trend)
+        found = add(jax.tree.map(lambda *leaves: np.stack(leaves), F, G))
+        assert found["a"] == found["b"] == np.inf
+        close(found["c"], np.linalg.inv((S + T)[1:, 1:])[1, 1] ** 0.5, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
+def test_a_nuisance_that_is_lost_in_rounding_is_not_taken_as_known(rng):
+    t = np.linspace(-10, 10, 21)
+    X = np.column_stack([t**3 + rng.normal(size=21), np.vander(2010 + t, 4)])
+    F = fj.Fisher(X.T @ X, NAMES, np.ones(5))
+    assert F.stderr()[0] == F.marginal("a").stderr()["a"] == np.inf
+    assert F.transform(lambda t: t[0]).stderr() == np.inf
+
+
+LINEAR, FIRST = fj.gaussian(lambda p, x: x @ p, 1.0), "theta[0]"
+RISING = np.array([[1.0, 0, 0], [2, 0, 0], [1, 1, 0]])  # the last row first informs theta[1]
+REDUNDANT = np.array([[1.0, 1, 1], [2, -1, -1], [1, 3, 3]])
+
+
+def by_weight(X, t):
+    return fj.expected(LINEAR, np.zeros(3), X, weights=jnp.append(np.ones(2), t))
+
+
+def by_multiple(X, t):
+    first, last = (fj.expected(LINEAR, np.zeros(3), rows) for rows in (X[:2], X[2:]))
+    return first + t * last
+
+
+def by_array(X, t):
+    matrix = X[:2].T @ X[:2] + t * jnp.outer(X[2], X[2])
+    return fj.Fisher(matrix, [f"theta[{i}]" for i in range(3)], np.zeros(3))
+
+
+def singular_and_regular(F):
+    singular = F.stderr()[0], F.marginal(FIRST).matrix[0, 0], fj.design.c(lambda p: p[0])(F)
+    regular = F.matrix[0, 0], F.with_prior({"theta": 1}).stderr()[0]
+    return jnp.stack([*singular, F.figure_of_merit(), *regular])
+
+
+@pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
+@pytest.mark.parametrize(
+    ("make", "mode", "kept"),
+    [
+        (by_weight, jax.jacrev, [0.5]),
+        (by_multiple, jax.jacrev, [0.5]),
+        (by_array, jax.jacrev, []),
+        (by_array, jax.jacfwd, [0.0, 0.5]),
+    ],
+)
+def test_a_derivative_is_nan_where_the_rank_rises(make, mode, kept):
+    def want(X, t):
+        low, high = (singular_and_regular(by_array(X, t + h)) for h in (0, 1e-7))
+        return (high - low) / 1e-7
+
+    slopes = jax.jit(mode(lambda t, X: singular_and_regular(make(X, t))))
+    assert np.isnan(slopes(0.0, RISING)[:4]).all()
+    close(slopes(0.0, RISING)[4:], want(RISING, 0)[4:], 1e-5)
+    for t in kept:
+        close(slopes(t, REDUNDANT), want(REDUNDANT, t), 1e-5)
+
+
+def test_only_the_weight_of_zero_loses_its_derivative():
+    def error(w):
+        F = fj.observed(LINEAR, np.zeros(3), np.ones(3), RISING, weights=w)
+        return F.transform(lambda p: 2 * p[0]).stderr()
+
+    slopes = jax.jit(jax.grad(error))(np.array([1.0, 1, 0]))
+    np.testing.assert_allclose(slopes, np.array([-1, -4, np.nan]) / 5**1.5)

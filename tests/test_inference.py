@@ -1,5 +1,6 @@
 """Covariances, intervals and tests, against their definitions."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -306,3 +307,20 @@ def test_a_likelihood_ratio_compares_every_part_of_the_response(rng):
     assert fj.lr_test(fit(Y), fit(Y > 0, fixed={"theta[2]": 0})).df == 1
     with pytest.raises(fj.InferenceError, match="different responses"):
         fj.lr_test(fit(Y), fit(1 - Y, fixed={"theta[2]": 0}))
+
+
+def test_many_predictions_need_no_square_matrix(rng):
+    new, fit = rng.normal(size=(400_000, X.shape[1])), fj.fit(logit, 0 * BETA, Y, X)
+    for result in fit, fit.with_cov("sandwich"):
+        found, V = result.derived(lambda b: new @ b), np.asarray(result.covariance())
+        close(found.stderr() ** 2, (new @ V * new).sum(axis=1))
+        close(result.derived(lambda b: new[:5] @ b).covariance(), new[:5] @ V @ new[:5].T)
+        with pytest.raises(fj.SizeError, match=r"400,000 x 400,000.*\.stderr\(\)"):
+            found.covariance()
+    assert found.confint().shape == (len(new), 2)
+
+
+def test_a_jacobian_that_cannot_fit_is_refused():
+    F = fj.Fisher(np.eye(2), ["a", "b"], [1.0, 2.0])
+    with pytest.raises(fj.SizeError, match="fewer values"):
+        jax.eval_shape(lambda F: F.transform(lambda t: t[0] * jnp.ones(10**12)), F)

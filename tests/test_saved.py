@@ -1,5 +1,6 @@
 """What was pickled with version 0.2.0 still opens, whole."""
 
+import copy
 import pickle
 from pathlib import Path
 
@@ -32,3 +33,15 @@ def test_their_likelihood_ratios(saved):
         close(fj.lr_test(fits["full"], null).statistic, saved["statistic"])
     with pytest.raises(fj.InferenceError, match="different responses"):
         fj.lr_test(fits["full"], fits["other"])
+
+
+def test_a_matrix_adds_up_and_a_derived_covariance_keeps_its_unknowns(saved):
+    close((saved["fisher"] + saved["fits"]["full"].fisher).matrix, 2 * saved["fisher"].matrix)
+    new = saved["fits"]["full"].derived(lambda p: [p["a"], p["b"], p["a"] * p["b"]])
+    V = np.array([[4, np.nan, np.nan], [np.nan, np.inf, np.nan], [np.nan] * 3])
+    old = copy.copy(new)
+    vars(old)["_covariance"] = V
+    opened = pickle.loads(pickle.dumps(old))
+    np.testing.assert_array_equal(opened.covariance(), V)
+    np.testing.assert_array_equal(opened.stderr(), [2, np.inf, np.nan])
+    close(pickle.loads(pickle.dumps(new)).covariance(), new.covariance())

@@ -33,7 +33,7 @@ class Factored(NamedTuple):
         return diagonal(M) if A is None else (A @ M * A).sum(axis=-1)
 
     def stderr(self) -> Array:
-        """Returns the roots of the diagonal. One of 0, `inf` or NaN spoils no other's derivative."""
+        """Returns the errors. One that is 0, `inf` or NaN spoils no other's derivative."""
         xp = namespace(self)
         variances = xp.where(self.unusable, np.nan, self.finite_variances())
         variances = xp.where(self.unknown, np.inf, variances)

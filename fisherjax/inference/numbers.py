@@ -26,6 +26,7 @@ class Numbers(NamedTuple):
     bounds: Any  # of all parameters
     fingerprint: Any  # of the responses. In a pickle of version 0.2.0, it is the sum of |y|
     directions: Any = None  # those of a `Divergence`, if there is one
+    onset: Any = None  # moves with the weights that are 0, as in `matrix/onset.py`
 
     @property
     def diverged(self) -> Array:

@@ -21,7 +21,8 @@ from fisherjax.inference.solution import Solution
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
 from fisherjax.matrix.delta import linearise
 from fisherjax.matrix.fisher import Fisher, evaluated_at
-from fisherjax.matrix.inverse import Inverse, diagonal, invert
+from fisherjax.matrix.inverse import Doubt, Inverse, diagonal, invert
+from fisherjax.matrix.onset import nan_along, onset_at_zero
 from fisherjax.matrix.table import singular_note
 from fisherjax.names import selected
 from fisherjax.parameters import Layout, Subset
@@ -128,7 +129,9 @@ class Fit(Estimates):
             matrix = nan_unless(enough[..., None, None], matrix @ meat.generalised @ matrix)
         if numbers.directions is not None:
             matrix = without_directions(self._numbers.without_held(matrix, 0), numbers.directions)
-        matrix = nan_unless(inside[..., None, None], (matrix + matrix.mT) / 2)
+        matrix = nan_unless(
+            inside[..., None, None], nan_along(inverse.rise, (matrix + matrix.mT) / 2)
+        )
         return evaluated_at(matrix, self._theta, Subset(about.layout, self._free, numbers.values))
 
     def covariance(self) -> jax.Array:
@@ -201,7 +204,9 @@ class Fit(Estimates):
             lambda M: nan_unless(solution.ok, namespace(M).asarray(M)[:p, :p]), (bread, meat)
         )
         about = replace(self._about, label=label, dependent=isinstance(cov, Cluster | Hac))
-        return Fit(self._numbers._replace(bread=bread, meat=meat), about, solution, cov)
+        onset = onset_at_zero(solution.task.problem.rows.weights, bread.dtype).sum()
+        numbers = self._numbers._replace(bread=bread, meat=meat, onset=onset)
+        return Fit(numbers, about, solution, cov)
 
     @property
     def _free(self) -> np.ndarray:
@@ -262,7 +267,9 @@ class Fit(Estimates):
         """Of the bread."""
         if self._solution and self._solution.refusal and self._cov not in ("expected", "empirical"):
             raise self._solution.refusal
-        inverse = invert(self._numbers.without_held(self._numbers.bread, 1))
+        bread, onset = self._numbers.without_held(self._numbers.bread, 1), self._numbers.onset
+        doubt = Doubt.none(bread)._replace(onset=onset[..., None]) if is_traced(onset) else None
+        inverse = invert(bread, None, doubt)
         require_covariance(self.names, inverse)
         if warn:
             warn_if_singular(self.names, inverse)

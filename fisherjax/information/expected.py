@@ -60,7 +60,7 @@ def expected(
     if matrix is None:
         totals = simulate(model, given, key, draws)
         matrix, error = totals.matrix, jnp.sqrt(jax.lax.stop_gradient(totals.variance))
-    return evaluated_at(matrix, given.theta, given.layout, error)
+    return evaluated_at(matrix, given.theta, given.layout, error, given.weights)
 
 
 def exactly(model: Model, given: Given) -> jax.Array | None:

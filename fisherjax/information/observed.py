@@ -80,7 +80,7 @@ def observed(
             depends on values gives NaN instead.
     """
     problem = bind(model, params, y, x, weights, dtype)
-    return evaluated_at(information(problem, order=2), problem.theta, problem.layout)
+    return _fisher(problem, order=2)
 
 
 def empirical(
@@ -98,7 +98,12 @@ def empirical(
     only near the estimate of a well-specified model. The arguments are those of `observed`.
     """
     problem = bind(model, params, y, x, weights, dtype)
-    return evaluated_at(information(problem, order=1), problem.theta, problem.layout)
+    return _fisher(problem, order=1)
+
+
+def _fisher(problem: Problem, order: int) -> Fisher:
+    matrix = information(problem, order)
+    return evaluated_at(matrix, problem.theta, problem.layout, weights=problem.rows.weights)
 
 
 def information(problem: Problem, order: int) -> jax.Array:

@@ -19,7 +19,8 @@ from fisherjax.matrix.defects import directions, warn_if_singular
 from fisherjax.matrix.delta import jacobian_at
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.files import formats
-from fisherjax.matrix.inverse import Inverse
+from fisherjax.matrix.inverse import Doubt, Inverse
+from fisherjax.matrix.onset import onset_at_zero
 from fisherjax.matrix.record import Record, added, described, from_covariance, multiplied, recorded
 from fisherjax.matrix.reduction import Reduced, marginalised, transformed
 from fisherjax.matrix.table import data_frame
@@ -29,7 +30,7 @@ from fisherjax.parameters import Layout, Subset
 if TYPE_CHECKING:
     import pandas as pd
 
-Children = tuple[jax.Array, Fiducial, jax.Array | None]
+Children = tuple[jax.Array, Fiducial, jax.Array | None, Doubt]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -51,6 +52,7 @@ class Fisher:
     _at: Fiducial
     _mc_error: jax.Array | None
     _rounding: float
+    _doubt: Doubt
     __pandas_priority__ = 5000
     __array_ufunc__ = None  # so that NumPy leaves `np.float64(2) * F` to us
 
@@ -73,13 +75,16 @@ class Fisher:
         return assembled(*from_covariance(recorded(covariance, names, params, **options)))
 
     def tree_flatten(self) -> tuple[Children, float]:
-        return (self._matrix, self._at, self._mc_error), self._rounding
+        return (self._matrix, self._at, self._mc_error, self._doubt), self._rounding
 
     @classmethod
     def tree_unflatten(cls, rounding: float, children: Children) -> "Fisher":
         fisher = object.__new__(cls)
-        matrix, at, mc_error = children
-        vars(fisher).update(_matrix=matrix, _at=at, _mc_error=mc_error, _rounding=rounding)
+        matrix, at, mc_error, *rest = children
+        (doubt,) = rest or [Doubt.none(matrix)]  # an older pickle has none
+        vars(fisher).update(
+            _matrix=matrix, _at=at, _mc_error=mc_error, _rounding=rounding, _doubt=doubt
+        )
         return fisher
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -90,7 +95,10 @@ class Fisher:
 
     @property
     def _record(self) -> Record:
-        return Record(self._matrix, self._at, self._rounding, self._mc_error)
+        return Record(self._matrix, self._at, self._rounding, self._mc_error, self._doubt)
+
+    def _with(self, **changes: Any) -> "Fisher":
+        return assembled(*self._record._replace(**changes))
 
     @property
     def matrix(self) -> jax.Array:
@@ -161,13 +169,13 @@ class Fisher:
                 "A prior needs a deviation above 0. To hold a parameter, use .fix."
             )
         prior = nan_unless((sigma > 0).all(), np.eye(p, dtype=dtype) * sigma**-2)
-        return assembled(on_host(self._matrix) + prior, self._at, self._rounding, self._mc_error)
+        return self._with(matrix=on_host(self._matrix) + prior)
 
     def marginal(self, names: str | Sequence[str]) -> "Fisher":
         """The information on these parameters, in this order, when the others are unknown."""
         if not len(index := selected(names, self._at.names)):
             raise ParameterError("marginal needs one or more names: those to keep.")
-        found = marginalised(on_host(self._matrix), tuple(index.tolist()), self._rounding)
+        found = marginalised(*self._on_host, tuple(index.tolist()), self._rounding)
         return self._reduced(found, self._at.keeping(index, marginalising=True))
 
     def fix(self, names: str | Sequence[str]) -> "Fisher":
@@ -178,9 +186,9 @@ class Fisher:
         matrix, error = jax.tree.map(
             lambda M: on_host(M)[..., index[:, None], index], (self._matrix, self._mc_error)
         )
-        return assembled(
-            matrix, self._at.keeping(index, marginalising=False), self._rounding, error
-        )
+        doubt = jax.tree.map(lambda v: on_host(v)[..., index], self._doubt)
+        at = self._at.keeping(index, marginalising=False)
+        return assembled(matrix, at, self._rounding, error, doubt)
 
     def transform(self, fn: Callable[[PyTree], PyTree]) -> "Fisher":
         """The information on `fn(params)`, a pytree of independent quantities.
@@ -191,7 +199,7 @@ class Fisher:
         values, J, layout = jacobian_at(fn, self._at)
         found = None
         if J.shape[-2] <= J.shape[-1]:
-            found = transformed(on_host(self._matrix), J, self._rounding)
+            found = transformed(*self._on_host, J, self._rounding)
         if not found or (
             not is_traced(found) and not found.independent.ndim and not found.independent
         ):
@@ -204,26 +212,28 @@ class Fisher:
             found, Fiducial(values, layout.names, layout=layout, order=layout.names)
         )
 
+    @property
+    def _on_host(self) -> tuple[Array, Doubt]:
+        return jax.tree.map(on_host, (self._matrix, self._doubt))
+
     def _reduced(self, found: Reduced, at: Fiducial) -> "Fisher":
         if not is_traced(found) and not np.isfinite(found.matrix).all():
             self._record.inverse()  # which says why
         W, error = abs(frozen(found.steps)), self._mc_error
-        return assembled(
-            found.matrix, at, self._rounding, None if error is None else W.mT @ error @ W
-        )
+        error = None if error is None else W.mT @ error @ W
+        return assembled(found.matrix, at, self._rounding, error, found.doubt)
 
     def rename(self, mapping: Mapping[str, str]) -> "Fisher":
         """The same matrix, with new names for old ones."""
-        return assembled(self._matrix, self._at.renamed(mapping), self._rounding, self._mc_error)
+        return self._with(at=self._at.renamed(mapping))
 
     def with_labels(self, labels: Mapping[str, str]) -> "Fisher":
         """The same matrix, with LaTeX by name, for plots and for `.paramnames`."""
-        return assembled(self._matrix, self._at.labelled(labels), self._rounding, self._mc_error)
+        return self._with(at=self._at.labelled(labels))
 
     def at(self, values: PyTree) -> "Fisher":
         """The same matrix, at other values: some by name, or all in the shape of `params`."""
-        at = self._at.moved(values, self._matrix.shape[:-2])
-        return assembled(self._matrix, at, self._rounding, self._mc_error)
+        return self._with(at=self._at.moved(values, self._matrix.shape[:-2]))
 
     def figure_of_merit(self, names: str | Sequence[str] | None = None) -> jax.Array:
         """1 / sqrt(det) of the marginal covariance of `names`, or of all. It is 0 if singular."""
@@ -347,9 +357,13 @@ def require_prior(prior: object) -> Fisher:
 
 
 def evaluated_at(
-    matrix: Array, theta: Array, layout: Layout | Subset, mc_error: jax.Array | None = None
+    matrix: Array,
+    theta: Array,
+    layout: Layout | Subset,
+    mc_error: jax.Array | None = None,
+    weights: Any = None,
 ) -> Fisher:
-    """The `Fisher` of a matrix that is known to be symmetric."""
+    """The `Fisher` of a matrix that is known to be symmetric, and a sum with these `weights`."""
     whole, values = layout, theta
     if isinstance(layout, Subset):
         whole, values = layout.whole, layout.filled(theta)
@@ -357,12 +371,19 @@ def evaluated_at(
     at = Fiducial(values, whole.names, layout=whole.untraced(), order=whole.names)
     if isinstance(layout, Subset):
         at = at.keeping(np.flatnonzero(layout.free), marginalising=False)
-    return assembled(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error)
+    doubt = Doubt.none(matrix)._replace(onset=onset_at_zero(weights, matrix.dtype).sum())
+    return assembled(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error, doubt)
 
 
-def assembled(matrix: Any, at: Fiducial, rounding: float, mc_error: Any = None) -> Fisher:
+def assembled(
+    matrix: Any, at: Fiducial, rounding: float, mc_error: Any = None, doubt: Doubt | None = None
+) -> Fisher:
     """All leaves get the same batch axes, so that `vmap` and indexing see one batch."""
     shape = (*matrix.shape[:-2], len(at.all_names))
     values = namespace(at.values).broadcast_to(at.values, shape)
-    matrix, values, mc_error = jax.device_put((matrix, values, mc_error))
-    return Fisher.tree_unflatten(rounding, (matrix, replace(at, values=values), mc_error))
+    doubt = jax.tree.map(
+        lambda v: namespace(v).broadcast_to(v, matrix.shape[:-1]).astype(matrix.dtype),
+        doubt or Doubt.none(matrix),
+    )
+    matrix, values, mc_error, doubt = jax.device_put((matrix, values, mc_error, doubt))
+    return Fisher.tree_unflatten(rounding, (matrix, replace(at, values=values), mc_error, doubt))

@@ -9,15 +9,32 @@ import numpy as np
 from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
 from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.linalg import eigh, inv
+from fisherjax.matrix.onset import zeros_unless_rising
 from fisherjax.precision import with_full_products
 
 # An eigenvalue below this many roundings of the largest is zero. Summing a million rows leaves
 # about a hundred.
 ROUNDINGS = 1000
+# A lean of a null vector beyond this is real, whatever the floor. A marginal over a quadratic in
+# calendar years drifts by 1e-6.
+_MOST_DRIFT = 1e-4
+
+
+class Doubt(NamedTuple):
+    """What the entries of a matrix do not show about its rank. Both have the shape (..., p)."""
+
+    # Rounding has turned the null space of a singular marginal a little, and so has left up to
+    # Σ floor v² of information along a direction v that has none.
+    floor: Any
+    onset: Any  # see `onset.py`
+
+    @classmethod
+    def none(cls, matrix: Array) -> "Doubt":
+        return cls(*[np.zeros(matrix.shape[:-1], matrix.dtype)] * 2)
 
 
 class Inverse(NamedTuple):
-    """Everything but `scale` describes the matrix scaled to a unit diagonal. Batch axes lead."""
+    """Everything but `scale` describes the matrix scaled by `rank_scale`. Batch axes lead."""
 
     scale: Any
     pseudo: Any  # NaN unless the matrix is finite and has no negative eigenvalue
@@ -26,6 +43,7 @@ class Inverse(NamedTuple):
     least: Any  # the eigenvector of the least eigenvalue
     finite: Any
     indefinite: Any
+    rise: Any  # 0, with a derivative of NaN along a change that may raise the rank
 
     @property
     def generalised(self) -> Array:
@@ -38,11 +56,12 @@ class Inverse(NamedTuple):
 
     @jit_if_traced()
     def covariance(self) -> Array:
-        return with_unknowns(self.generalised, self.undetermined)
+        return with_unknowns(self.generalised, self.undetermined) + self.rise[..., None, None]
 
     @jit_if_traced()
     def stderr(self) -> Array:
-        return namespace(self).where(self.undetermined, np.inf, self.scale * self._deviations())
+        unknown = np.inf + self.rise[..., None]
+        return namespace(self).where(self.undetermined, unknown, self.scale * self._deviations())
 
     @jit_if_traced()
     def correlation(self) -> Array:
@@ -74,49 +93,61 @@ def with_unknowns(covariance: Array, unknown: Array) -> Array:
     return namespace((covariance, unknown)).where(_in_either(unknown), filler, covariance)
 
 
-def invert(matrix: Array, rounding: float | None = None) -> Inverse:
+def invert(matrix: Array, rounding: float | None = None, doubt: Doubt | None = None) -> Inverse:
     """`rounding` is the relative precision of the entries, if it is not that of their type."""
     rounding = rounding or float(np.finfo(matrix.dtype).eps)
-    if is_traced(matrix):
-        return _traced(matrix, rounding)
+    if is_traced((matrix, doubt)):
+        return _traced(matrix, rounding, doubt)
+    matrix, doubt = np.asarray(matrix), doubt and Doubt(*map(np.asarray, doubt))
     with np.errstate(all="ignore"):
-        return _if_plainly_positive(np.asarray(matrix), rounding) or _invert(
-            np.asarray(matrix), rounding
-        )
+        return _if_plainly_positive(matrix, rounding, doubt) or _invert(matrix, rounding, doubt)
 
 
 def unit_scale(matrix: Any) -> Any:
     """What scales the diagonal to 1, where it is not 0."""
-    xp = namespace(matrix)
-    sizes = xp.abs(diagonal(matrix))
+    return _inverse_roots(abs(diagonal(matrix)))
+
+
+def rank_scale(matrix: Any, rounding: float, doubt: Doubt | None) -> Any:
+    """`unit_scale`, lowered until the floor of the matrix is within the tolerance for its rank."""
+    floor = 0 if doubt is None else frozen(doubt.floor)
+    return _inverse_roots(abs(diagonal(matrix)) + floor / (ROUNDINGS * rounding))
+
+
+def _inverse_roots(sizes: Any) -> Any:
+    xp = namespace(sizes)
     return 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
 
 
-def _if_plainly_positive(matrix: np.ndarray, rounding: float) -> Inverse | None:
+def _if_plainly_positive(
+    matrix: np.ndarray, rounding: float, doubt: Doubt | None
+) -> Inverse | None:
     """Without eigenvalues, which cost three times as much."""
-    scaled = scaled_by(scale := unit_scale(matrix), matrix)
+    scaled = scaled_by(scale := rank_scale(matrix, rounding, doubt), matrix)
     try:
         np.linalg.cholesky(scaled)
         pseudo = np.linalg.inv(scaled)
     except np.linalg.LinAlgError:
         return None
-    condition = np.linalg.norm(scaled, axis=(-2, -1)) * np.linalg.norm(pseudo, axis=(-2, -1))
+    size = np.maximum(np.linalg.norm(scaled, axis=(-2, -1)), 1)
+    condition = size * np.linalg.norm(pseudo, axis=(-2, -1))
     if not (fine := condition * ROUNDINGS * rounding < 1).all():
         return None
     none, zeros = np.zeros(scale.shape, bool), np.zeros_like(scaled)
-    return Inverse(scale, (pseudo + pseudo.mT) / 2, none, zeros, 0 * scale, fine, ~fine)
+    rise = np.zeros(fine.shape, matrix.dtype)
+    return Inverse(scale, (pseudo + pseudo.mT) / 2, none, zeros, 0 * scale, fine, ~fine, rise)
 
 
-def _invert(matrix: Any, rounding: float) -> Inverse:
+def _invert(matrix: Any, rounding: float, doubt: Doubt | None) -> Inverse:
     xp, sizes = namespace(matrix), namespace(matrix).abs(diagonal(matrix))
     finite = xp.isfinite(matrix).all(axis=(-2, -1))
-    scaled = scaled_by(scale := unit_scale(matrix), matrix)
+    scaled = scaled_by(scale := rank_scale(matrix, rounding, doubt), matrix)
 
     # Eigenvectors have no derivative at a repeated eigenvalue, so they only decide the rank.
     fixed = frozen(xp.where(finite[..., None, None], scaled, 0))
     # Beside a zero on the diagonal, any entry at all makes the matrix indefinite, in any units.
     values, vectors = eigh(xp.where(_in_either(sizes == 0), xp.sign(fixed), fixed))
-    tolerance = ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=0)
+    tolerance = ROUNDINGS * rounding * abs(values).max(axis=-1, keepdims=True, initial=1)
     indefinite = (values < -tolerance).any(axis=-1)
     ok = (finite & ~indefinite)[..., None]
     projector = (vectors * (abs(values) <= tolerance)[..., None, :]) @ vectors.mT
@@ -125,16 +156,30 @@ def _invert(matrix: Any, rounding: float) -> Inverse:
 
     # Rounding turns a null vector towards a parameter by about this much.
     drift = tolerance * xp.linalg.norm(frozen(pseudo), axis=-2)
-    undetermined = ok & (xp.sqrt(diagonal(projector)) > xp.minimum(drift, xp.sqrt(tolerance)))
-    pseudo = nan_unless(ok[..., None], (pseudo + pseudo.mT) / 2)
+    drift = xp.minimum(drift, xp.sqrt(tolerance))
+    if doubt is not None:
+        leak = (diagonal(projector) * doubt.floor * scale * scale).sum(axis=-1, keepdims=True)
+        drift += xp.minimum(xp.sqrt(frozen(leak * abs(diagonal(pseudo)))), _MOST_DRIFT)
+    undetermined = ok & (xp.sqrt(diagonal(projector)) > drift)
+    zeros = xp.zeros_like(scaled)
+    if xp is not np and doubt is not None:
+        zeros = zeros_unless_rising(
+            scaled,
+            xp.broadcast_to(doubt.onset, scale.shape),
+            projector,
+            undetermined,
+            ROUNDINGS * rounding,
+        )
+    pseudo = nan_unless(ok[..., None], (pseudo + pseudo.mT) / 2 + zeros)
+    rise = diagonal(zeros).sum(axis=-1)
     least = vectors[..., :1].sum(axis=-1)
-    return Inverse(scale, pseudo, undetermined, projector, least, finite, indefinite)
+    return Inverse(scale, pseudo, undetermined, projector, least, finite, indefinite, rise)
 
 
 @partial(jax.jit, static_argnums=1)
 @with_full_products
-def _traced(matrix: jax.Array, rounding: float) -> Inverse:
-    return _invert(matrix, rounding)
+def _traced(matrix: jax.Array, rounding: float, doubt: Doubt | None) -> Inverse:
+    return _invert(matrix, rounding, doubt)
 
 
 @jit_if_traced()

@@ -14,18 +14,18 @@ import numpy as np
 from fisherjax.arrays import Array, frozen, is_traced, unequal_shares
 
 
-def onset_at_zero(weights: Any) -> jax.Array | None:
-    """Returns zeros that move with those of `weights` that are 0, or None if none can move."""
+def onset_at_zero(weights: Any, dtype: np.dtype) -> Array:
+    """Returns zeros that move with those of `weights` that are 0."""
     if not is_traced(weights):
-        return None
-    return jnp.where(weights == 0, weights - frozen(weights), 0)
+        return np.zeros((), dtype)
+    return jnp.where(weights == 0, _moving_zeros(weights.astype(dtype)), 0)
 
 
-def onset_of_entries(matrix: Array) -> jax.Array | None:
+def onset_of_entries(matrix: Array) -> Array:
     """Returns the onset of a user's own matrix, of which any entry may raise the rank."""
     if not is_traced(matrix):
-        return None
-    return pooled(jnp.where(jnp.isfinite(matrix), matrix - frozen(matrix), 0))
+        return np.zeros(matrix.shape[:-1], matrix.dtype)
+    return pooled(_moving_zeros(matrix))
 
 
 def pooled(onset: Array) -> Array:
@@ -33,7 +33,13 @@ def pooled(onset: Array) -> Array:
     return (onset * unequal_shares(onset.shape[-1]).astype(onset.dtype)).sum(axis=-1)
 
 
-def nan_along_rise(
+def nan_along(rise: Array, matrix: Array) -> Array:
+    """Returns `matrix`, with a derivative of NaN wherever the zero `rise` has one."""
+    shares = unequal_shares(matrix.shape[-1]).astype(matrix.dtype)  # so that no contrast escapes
+    return matrix + rise[..., None, None] * np.outer(shares, shares)
+
+
+def zeros_unless_rising(
     matrix: jax.Array, onset: jax.Array, projector: jax.Array, involved: jax.Array, tolerance: float
 ) -> jax.Array:
     """Returns zeros like `matrix`, whose derivative is NaN along a change that may raise its rank.
@@ -44,20 +50,27 @@ def nan_along_rise(
     def forward(_: Any, changes: Any) -> Any:
         change, starts = changes
         gain, size = (jnp.linalg.norm(M, axis=(-2, -1)) for M in (P @ change @ P, change))
-        rises = (involved & (starts != 0)).any(axis=-1) & ~(gain <= tolerance * size)
+        # A parameter without information has no units in which a gain could be small.
+        is_first = (is_empty & (jnp.linalg.diagonal(change) != 0)).any(axis=-1)
+        gains = is_first | ~(gain <= tolerance * size)
+        rises = gains & (involved & (starts != 0)).any(axis=-1)
         return _nan_where(rises[..., None, None], change), jnp.zeros_like(starts)
 
     def backward(_: Any, cotangents: Any) -> Any:
         is_used = (cotangents[0] != 0).any(axis=(-2, -1))
-        return jnp.zeros_like(cotangents[0]), _nan_where(
-            involved & is_used[..., None], cotangents[1]
-        )
+        flags = involved & is_used[..., None]
+        return jnp.zeros_like(cotangents[0]), _nan_where(flags, cotangents[1])
 
-    # A product with NaN would spoil the derivatives that are 0 too. This is JAX's one public way
-    # to give a function both a forward and a backward rule that look at what they are given.
-    P, zeros = frozen(projector), (matrix - frozen(matrix), onset - frozen(onset))
-    zeros = jax.tree.map(lambda v: jnp.where(jnp.isnan(v), 0, v), zeros)
+    P, is_empty = frozen(projector), jnp.linalg.diagonal(matrix) == 0
+    # A product with NaN would also spoil the changes that are 0. This solve of nothing is how JAX
+    # lets a forward and a backward rule both look at what they are given.
+    zeros = _moving_zeros(matrix), _moving_zeros(onset)
     return jax.lax.custom_linear_solve(lambda v: v, zeros, forward, backward)[0]
+
+
+def _moving_zeros(array: Array) -> jax.Array:
+    """Returns zeros with the derivative of `array`."""
+    return jnp.where(jnp.isfinite(array), array - frozen(array), 0)
 
 
 def _nan_where(flags: jax.Array, like: jax.Array) -> jax.Array:

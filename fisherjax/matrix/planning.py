@@ -79,4 +79,4 @@ def noncentrality(matrix: Array, inverse: Inverse, at: Fiducial, null: Any) -> A
 def figure_of_merit(matrix: Array, inverse: Inverse) -> Array:
     xp = namespace(matrix)
     merit = xp.exp(log_determinant(matrix, inverse) / 2)
-    return xp.where(inverse.undetermined.any(axis=-1), 0, merit)
+    return xp.where(inverse.undetermined.any(axis=-1), inverse.rise, merit)

@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless, on_host
+from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.defects import directions, require_covariance
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
-from fisherjax.matrix.inverse import Inverse, invert
+from fisherjax.matrix.inverse import Doubt, Inverse, invert
+from fisherjax.matrix.onset import onset_at_zero, onset_of_entries
 from fisherjax.matrix.table import simulation_note, singular_note, table
 from fisherjax.parameters import require_distinct
 from fisherjax.precision import working_dtype
@@ -22,10 +24,11 @@ class Record(NamedTuple):
     at: Fiducial
     rounding: float  # of the coarsest numbers that went into the matrix, which decides its rank
     mc_error: Any = None
+    doubt: Any = None  # a `Doubt`, which every `Fisher` has
 
     def inverse(self) -> Inverse:
         """Refuses a matrix that has no covariance. A singular one passes."""
-        inverse = invert(self.matrix, self.rounding)
+        inverse = invert(self.matrix, self.rounding, self.doubt)
         require_covariance(self.at.names, inverse)
         return inverse
 
@@ -46,7 +49,8 @@ def recorded(
     require_distinct(names)
     matrix, rounding = symmetric(matrix, names, working)
     at = fiducial(params, names, working, matrix.shape[:-2])
-    return Record(matrix, at.labelled(labels), rounding)
+    doubt = Doubt.none(matrix)._replace(onset=onset_of_entries(matrix))
+    return Record(matrix, at.labelled(labels), rounding, None, doubt)
 
 
 def from_covariance(covariance: Record) -> Record:
@@ -57,7 +61,8 @@ def from_covariance(covariance: Record) -> Record:
             "The covariance is not positive definite. Drop parameters that have no variance or "
             "are combinations of others, and check that it was printed with enough digits."
         )
-    return covariance._replace(matrix=nan_unless(ok[..., None, None], inverse.generalised))
+    matrix = nan_unless(ok[..., None, None], inverse.generalised)
+    return covariance._replace(matrix=matrix, doubt=None)
 
 
 def added(a: Record, b: Record) -> Record:
@@ -69,10 +74,14 @@ def added(a: Record, b: Record) -> Record:
     def total(left: Array, right: Array) -> Array:
         return nan_unless(agree[..., None, None], _spread(left, from_a) + _spread(right, from_b))
 
+    def joined(left: Array, right: Array) -> Array:
+        return _padded(left, from_a) + _padded(right, from_b)
+
     error = None
     if a.mc_error is not None or b.mc_error is not None:
         error = total(*(0 * r.matrix if r.mc_error is None else r.mc_error for r in (a, b)))
-    return Record(total(a.matrix, b.matrix), at, max(a.rounding, b.rounding), error)
+    doubt = jax.tree.map(joined, a.doubt, b.doubt)
+    return Record(total(a.matrix, b.matrix), at, max(a.rounding, b.rounding), error, doubt)
 
 
 def multiplied(record: Record, n: Any) -> Record:
@@ -81,9 +90,12 @@ def multiplied(record: Record, n: Any) -> Record:
     if xp is np and not np.all((n >= 0) & (n < np.inf)):
         raise MatrixError(f"A Fisher matrix takes a finite multiple of 0 or more, but got {n}.")
     _require_one_batch(record.matrix.shape[:-2], n.shape)
-    n = nan_unless(n >= 0, n)[..., None, None]
+    n = nan_unless(n >= 0, n)[..., None]
+    floor, onset = map(on_host, record.doubt)
+    doubt = Doubt(xp.where(n > 0, frozen(n), 0) * floor, onset + onset_at_zero(n, n.dtype))
+    n = n[..., None]
     error = None if record.mc_error is None else n * on_host(record.mc_error)
-    return record._replace(matrix=n * on_host(record.matrix), mc_error=error)
+    return record._replace(matrix=n * on_host(record.matrix), mc_error=error, doubt=doubt)
 
 
 def described(record: Record) -> str:
@@ -109,6 +121,12 @@ def _require_one_batch(*shapes: tuple[int, ...]) -> None:
         raise MatrixError(
             f"The batch shapes {listing(shapes)} do not broadcast. Use batches of one length."
         ) from None
+
+
+def _padded(vector: Array, index: Array) -> Array:
+    xp = namespace(vector)
+    zero = xp.zeros((*vector.shape[:-1], 1), vector.dtype)
+    return xp.concatenate([on_host(vector), zero], axis=-1).take(index, axis=-1)
 
 
 def _spread(matrix: Array, index: Array) -> Array:
