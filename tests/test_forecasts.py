@@ -283,8 +283,8 @@ def test_singular_marginals_add_up_to_what_they_know(name, trend, rng):
         close(F.marginal("c").stderr()["c"], known[1], 1e-4)
         close(H.covariance(), np.linalg.inv(U), 1e-4)
         close((F + H).covariance(), np.linalg.inv(S + U), 1e-4)
-        wide = np.linalg.inv(S + np.diag([1e-4, 0, 0]))
-        close(F.with_prior({"a": 100}).covariance(), wide, 1e-4)
+        wide = np.linalg.inv(S + np.diag([1e-2, 0, 0]))
+        close(F.with_prior({"a": 10}).covariance(), wide, 1e-4)
 
 
 def test_singular_marginals_add_up_under_jit(rng):

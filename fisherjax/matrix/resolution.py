@@ -13,7 +13,7 @@ from fisherjax.engine.linalg import eigh, inv, qr
 from fisherjax.matrix.inverse import ROUNDINGS, Doubt, diagonal
 from fisherjax.matrix.onset import pooled
 
-# How many roundings an entry of a matrix may be off by, even as a sum of a million rows.
+# How many roundings an entry of a matrix may be off by. A sum of a million rows passes 10.
 _ENTRY_ROUNDINGS = 100
 
 
