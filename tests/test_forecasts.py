@@ -253,7 +253,7 @@ def survey(rng, trend, own=0):
     """A matrix that knows c, a + 2 b and, if `own`, b. Also its exact marginal on the three."""
     z, y, x = rng.normal(size=(3, 21))
     Z = np.vander(np.linspace(-1, 1, 21), 3)
-    size = trend[1] / 30**own  # at the full size, a third direction is below the rank tolerance
+    size = trend[1] / 5**own  # at the full size, a third direction is below the rank tolerance
     A = np.column_stack([z, 2 * z + own * x, y]) + size * Z @ rng.normal(size=(3, 3))
     left = A - Z @ np.linalg.lstsq(Z, A)[0]
     X = np.column_stack([A, np.vander(trend[0] + np.linspace(-10, 10, 21), 3)])
@@ -265,7 +265,7 @@ REDUCTIONS = {
     "transform": lambda F: F.transform(lambda t: {name: t[name] for name in "abc"}),
     "twice": lambda F: F.marginal(["a", "b", "c", "f"]).marginal(["a", "b", "c"]),
 }
-TRENDS = {"calendar years": (2010, 100), "large": (0, 1e4)}
+TRENDS = {"calendar years": (2010, 5), "large": (0, 1e4)}
 
 
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
@@ -285,6 +285,14 @@ def test_singular_marginals_add_up_to_what_they_know(name, trend, rng):
         close((F + H).covariance(), np.linalg.inv(S + U), 1e-4)
         wide = np.linalg.inv(S + np.diag([1e-2, 0, 0]))
         close(F.with_prior({"a": 10}).covariance(), wide, 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
+@pytest.mark.parametrize("trend", [(2010, 100), (0, 1e6)])
+def test_singular_marginals_stay_singular_at_the_rank_tolerance(trend, rng):
+    for _ in range(40):
+        F, G = (survey(rng, trend)[0].marginal(["a", "b"]) for _ in range(2))
+        assert np.isinf(errors(F + G)).all()
 
 
 def test_singular_marginals_add_up_under_jit(rng):

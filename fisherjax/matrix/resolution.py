@@ -15,6 +15,9 @@ from fisherjax.matrix.onset import pooled
 
 # How many roundings an entry of a matrix may be off by. A sum of a million rows passes 10.
 _ENTRY_ROUNDINGS = 100
+# How far a null vector may run along a flat step, against its length along the others. A pull too
+# weak to be removed turns it as an error this many times as large would.
+_MOST_FLAT = 30
 
 
 class _Spectrum(NamedTuple):
@@ -47,7 +50,7 @@ def resolved(C: Array, doubt: Doubt, W: Array, flat: Array, rounding: float) -> 
     U, pull = xp.where(ok, Q.mT @ CQ, 0), xp.where(ok, frozen(flat.mT @ CQ), 0)
     E, share = _without_pulled(frozen(U), pull, floor_along(flat, doubt.floor), rounding)
     floor = floor_along(fixed, doubt.floor) + share * abs(diagonal(T.mT @ frozen(U) @ T))
-    U = E.mT @ U @ E
+    U, pull = E.mT @ U @ E, pull @ E
 
     spectrum, lengths = _spectrum(frozen(U), rounding), xp.linalg.norm(T, axis=-2)
     values, Y = spectrum.values[..., None], spectrum.vectors.mT @ T
@@ -56,7 +59,9 @@ def resolved(C: Array, doubt: Doubt, W: Array, flat: Array, rounding: float) -> 
     is_singular = ok & (values == 0).any(axis=-2, keepdims=True)
     S = xp.where(is_singular, Y.mT @ (values * Y) + (S - frozen(S)), S)
 
-    floor = xp.where(is_singular[..., 0], floor + spectrum.leak * lengths**2, 0)
+    strays = ((pull @ spectrum.vectors) ** 2).sum(axis=-2) * spectrum.reciprocals
+    leak = spectrum.leak + _MOST_FLAT**2 * strays.sum(axis=-1, keepdims=True)
+    floor = xp.where(is_singular[..., 0], floor + leak * lengths**2, 0)
     lean = xp.linalg.norm(frozen(Q) @ (spectrum.vectors * (values == 0).mT), axis=-1)
     onset = pooled(xp.where(lean > ROUNDINGS * rounding, doubt.onset, 0))
     return nan_unless(ok, (S + S.mT) / 2), Doubt(floor, onset[..., None])
