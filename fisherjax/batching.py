@@ -27,11 +27,13 @@ from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError, ModelError, is_from_callback, listing
 from fisherjax.precision import require_fitting
 from fisherjax.progress import progress_line
+from fisherjax.settings import lenient
 
 _CACHED = 1 << 17  # numbers in the largest value of a group of items
 _STEPS = 16  # groups in one dispatch
 
 
+@lenient
 def batch(
     fn: Callable[..., PyTree], *args: PyTree, in_axes: Any = 0, progress: bool | None = None
 ) -> PyTree:

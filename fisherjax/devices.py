@@ -15,6 +15,7 @@ import psutil
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fisherjax.errors import DataError, FisherError
+from fisherjax.settings import lenient
 
 MOST_LANES = 8
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -56,6 +57,7 @@ def _memory_limit_files() -> Iterator[Path]:
 def in_thread[Result](f: Callable[..., Result], *arguments: Any) -> Future[Result]:
     x64, mesh = jax.config.read("jax_enable_x64"), jax.sharding.get_mesh()
 
+    @lenient
     def run() -> Result:  # a thread does not inherit its parent's context
         with jax.enable_x64(x64), nullcontext() if mesh.empty else jax.set_mesh(mesh):
             return f(*arguments)

@@ -309,6 +309,16 @@ def test_singular_marginals_add_up_under_jit(rng):
 
 
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
+def test_saved_singular_marginals_stay_singular_in_a_sum(rng, tmp_path):
+    def reloaded(trend):
+        survey(rng, trend)[0].save(tmp_path / "survey.json")
+        return fj.load(tmp_path / "survey.json")
+
+    for trend in 5 * list(TRENDS.values()):
+        assert (reloaded(trend) + reloaded(trend)).stderr()["a"] == np.inf
+
+
+@pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
 def test_a_nuisance_that_is_lost_in_rounding_is_not_taken_as_known(rng):
     t = np.linspace(-10, 10, 21)
     X = np.column_stack([t**3 + rng.normal(size=21), np.vander(2010 + t, 4)])

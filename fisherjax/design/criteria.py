@@ -23,22 +23,26 @@ from fisherjax.matrix.fisher import Fisher
 from fisherjax.matrix.inverse import Inverse, diagonal, log_determinant
 from fisherjax.models.calling import attempt
 from fisherjax.names import selected
+from fisherjax.settings import lenient, lenient_methods
 
 type Criterion = Callable[[Fisher], Any]
 
 
+@lenient
 def D(F: Fisher) -> jax.Array:
     """-log det F: the volume of the confidence ellipsoid."""
     inverse = _inverse(F)
     return _unless(inverse.undetermined, np.inf, -log_determinant(on_host(F.matrix), inverse))
 
 
+@lenient
 def A(F: Fisher) -> jax.Array:
     """trace F⁻¹: the sum of the variances."""
     inverse = _inverse(F)
     return _unless(inverse.undetermined, np.inf, diagonal(inverse.generalised).sum(axis=-1))
 
 
+@lenient
 def E(F: Fisher) -> jax.Array:
     """Minus the least eigenvalue of F. Where that is repeated, the gradient is a subgradient."""
     inverse = _inverse(F)
@@ -53,11 +57,13 @@ def _least_eigenvalue(inverse: Inverse) -> Array:
     return 1 / xp.where(largest > 0, largest, 1) + 0 * inverse.pseudo[..., 0, 0]
 
 
+@lenient
 def T(F: Fisher) -> jax.Array:
     """-trace F. Its optimum is often a single point, which determines little."""
     return jax.device_put(-diagonal(on_host(_fisher(F).matrix)).sum(axis=-1))
 
 
+@lenient_methods
 @dataclass(frozen=True)
 class Subset:
     """-log det of the information on `names`, when the other parameters are unknown."""
@@ -73,6 +79,7 @@ class Subset:
         return np.eye(len(F.names))[index]
 
 
+@lenient_methods
 @dataclass(frozen=True)
 class Variance:
     """The sum of the variances of the entries of `fn(params)`."""
@@ -104,6 +111,7 @@ def c(fn: Callable[[PyTree], PyTree]) -> Variance:
     return Variance(fn)
 
 
+@lenient
 def I(fn: Callable[[PyTree, PyTree], PyTree], xs: PyTree, weights: Any = None) -> Variance:  # noqa: E743
     """The mean variance of the prediction `fn(params, x)` over the rows of `xs`, as a loss.
 
@@ -162,5 +170,6 @@ _traced_limit = jax.custom_jvp(_limit, nondiff_argnums=(0,))
 
 
 @_traced_limit.defjvp
+@lenient
 def _limit_jvp(limit: float, primals: Any, tangents: Any) -> Any:
     return _traced_limit(limit, *primals), nan_unless(~primals[0], tangents[1])

@@ -10,8 +10,10 @@ from fisherjax.design.result import Design
 from fisherjax.design.source import as_source
 from fisherjax.design.spaces import Candidates, as_space
 from fisherjax.errors import DesignError, listing
+from fisherjax.settings import lenient
 
 
+@lenient
 def efficiency(
     design: Design | PyTree,
     reference: Design | PyTree,

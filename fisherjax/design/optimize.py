@@ -25,8 +25,10 @@ from fisherjax.information.expectation.simulation import key_bits
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.progress import progress_line
+from fisherjax.settings import lenient
 
 
+@lenient
 def optimize(
     model: ModelLike,
     params: PyTree,

@@ -7,6 +7,7 @@ import numpy as np
 
 from fisherjax.data import read_weights
 from fisherjax.errors import DesignError
+from fisherjax.settings import lenient
 
 MOST_RUNS = 10_000_000
 
@@ -17,6 +18,7 @@ def require_runs(runs: Any) -> int:
     return int(runs)
 
 
+@lenient
 def apportion(weights: Any, runs: int) -> np.ndarray:
     """How many of `runs` each point gets, by Pukelsheim and Rieder's efficient rounding.
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 
 from fisherjax.arrays import Array, is_traced
+from fisherjax.settings import lenient
 
 _FEW_LEAVES = 10
 
@@ -90,6 +91,7 @@ def in_groups[State](f: Callable[..., State], most: int) -> Callable[..., State]
     grouped = custom_vmap(f)
 
     @grouped.def_vmap
+    @lenient
     def _(size: int, batched: Any, *arguments: Any) -> Any:
         def item(i: jax.Array) -> State:
             return f(*jax.tree.map(lambda b, v: v[i] if b else v, tuple(batched), arguments))

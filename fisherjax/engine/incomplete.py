@@ -18,6 +18,7 @@ from jax import Array
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.reversal import moves
+from fisherjax.settings import lenient
 
 Function = Callable[..., PyTree]
 
@@ -171,7 +172,7 @@ def _differentiable(f: Function, slope: Function) -> Function:
 
         return values, jax.tree.map(change, values, *partials)
 
-    ruled.defjvp(jvp, symbolic_zeros=True)
+    ruled.defjvp(lenient(jvp), symbolic_zeros=True)
     return ruled
 
 

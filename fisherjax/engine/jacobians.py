@@ -14,6 +14,7 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import over_basis
 from fisherjax.engine.program import Var, total_size
 from fisherjax.parameters import Shape, split
+from fisherjax.settings import lenient
 
 _IN_FLIGHT = 1 << 25  # numbers in the derivatives of intermediate values
 
@@ -96,6 +97,7 @@ def without_derivative(refused: jax.Array, value: jax.Array) -> jax.Array:
 
 
 @without_derivative.defjvp
+@lenient
 def _without_derivative_jvp(primals: Any, tangents: Any) -> Any:
     (refused, value), change = primals, tangents[1]
     factor = jnp.where(refused, jnp.nan, 0).astype(value.real.dtype)

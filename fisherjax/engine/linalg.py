@@ -9,6 +9,7 @@ import numpy as np
 
 from fisherjax.arrays import Array, is_traced
 from fisherjax.precision import with_full_products
+from fisherjax.settings import lenient
 
 
 def eigh(A: Array) -> Any:
@@ -22,6 +23,7 @@ def _traced_eigh(A: Array) -> tuple[jax.Array, jax.Array]:
 
 
 @_traced_eigh.defjvp
+@lenient
 @with_full_products
 def _eigh_jvp(primals: Any, tangents: Any) -> Any:
     values, vectors = _traced_eigh(*primals)

@@ -15,6 +15,7 @@ from jax import Array
 from fisherjax.engine.jaxprs import flatten
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.reversal import moves
+from fisherjax.settings import lenient
 
 
 def with_zero_weights(program: Program, dtype: np.dtype) -> Program:
@@ -66,6 +67,7 @@ def _scaled_exp(z: Array, b: Array) -> Array:
     return jnp.where(jnp.isinf(power := jnp.exp(z)) & (b == 0), 0, power) * b
 
 
+@lenient
 def _scaled_exp_jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Array]:
     value = _scaled_exp(*primals)
     rates = zip((value, jnp.exp(primals[0])), tangents, strict=True)

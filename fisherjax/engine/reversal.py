@@ -12,6 +12,7 @@ from fisherjax.arrays import PyTree
 from fisherjax.engine.modes import over_basis
 from fisherjax.engine.program import Program
 from fisherjax.parameters import split
+from fisherjax.settings import lenient
 
 
 def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
@@ -38,7 +39,7 @@ def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
         zeros = zero_from_primal(others, symbolic_zeros=True)
         return (values, others), (jax.tree.map(change, slopes), zeros)
 
-    wrapped.defjvp(jvp, symbolic_zeros=True)
+    wrapped.defjvp(lenient(jvp), symbolic_zeros=True)
     return wrapped
 
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from fisherjax.engine import incomplete
+from fisherjax.settings import lenient
 
 
 def _with_rule(f: Callable[..., jax.Array], change: Callable[..., jax.Array]) -> Callable[..., Any]:
     """`f`, whose derivative is `change(*primals, *tangents)`."""
     ruled = jax.custom_jvp(lambda *primals: f(*primals))
-    ruled.defjvp(lambda primals, tangents: (ruled(*primals), change(*primals, *tangents)))
+    ruled.defjvp(lenient(lambda primals, tangents: (ruled(*primals), change(*primals, *tangents))))
     return ruled
 
 

@@ -21,10 +21,12 @@ from fisherjax.information.problem import Given, gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.settings import lenient
 
 OfRatio = Callable[[jax.Array], jax.Array]  # a function of log q(y) - log p(y)
 
 
+@lenient
 def kl(
     model: ModelLike,
     a: PyTree,
@@ -64,6 +66,7 @@ def kl(
     return jnp.where(ruled_out > 0, jnp.inf, finite) + zero
 
 
+@lenient
 def jensen_shannon(
     model: ModelLike,
     a: PyTree,

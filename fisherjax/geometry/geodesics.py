@@ -17,8 +17,10 @@ from fisherjax.geometry.metric import Field, metric, two_points
 from fisherjax.geometry.volumes import log_volume
 from fisherjax.matrix.inverse import diagonal
 from fisherjax.models.model import ModelLike
+from fisherjax.settings import lenient
 
 
+@lenient
 def distance(model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, **options: Any) -> float:
     """The Fisher–Rao distance: the length of the `geodesic`, in standard errors.
 
@@ -31,6 +33,7 @@ def distance(model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, **options
     return _shortest(g, first, last, 10 * g.tolerance).energy ** 0.5
 
 
+@lenient
 def geodesic(
     model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, *, points: int = 101, **options: Any
 ) -> PyTree:

@@ -24,8 +24,10 @@ from fisherjax.models.calling import attempt, numbers
 from fisherjax.models.model import ModelLike
 from fisherjax.names import by_name
 from fisherjax.parameters import ravel
+from fisherjax.settings import lenient
 
 
+@lenient
 def jeffreys(model: ModelLike, params: PyTree, x: PyTree = None, **options: Any) -> jax.Array:
     """log sqrt det F: the log-density of Jeffreys' prior, up to a constant. -inf if F is singular.
 
@@ -34,6 +36,7 @@ def jeffreys(model: ModelLike, params: PyTree, x: PyTree = None, **options: Any)
     return -D(expected(model, params, x, **options)) / 2
 
 
+@lenient
 def volume(model: ModelLike, lo: PyTree, hi: PyTree, x: PyTree = None, **options: Any) -> float:
     """The integral of sqrt det F over a box of parameters, which normalises Jeffreys' prior.
 
@@ -47,6 +50,7 @@ def volume(model: ModelLike, lo: PyTree, hi: PyTree, x: PyTree = None, **options
     return math.exp(log_volume(metric(model, layout, x, options), low, high))
 
 
+@lenient
 def description_length(result: Fit, lo: PyTree, hi: PyTree) -> float:
     """-loglik - (p / 2) log 2π + log `volume`: the Fisher information approximation, in nats.
 
@@ -72,6 +76,7 @@ def description_length(result: Fit, lo: PyTree, hi: PyTree) -> float:
     return size - float(result.loglik) - len(names) / 2 * math.log(2 * math.pi)
 
 
+@lenient
 def mutual_information(
     model: ModelLike,
     prior: Callable[[PyTree], Any],

@@ -19,6 +19,7 @@ from fisherjax.inference.summary import Summary, summarise
 from fisherjax.matrix.table import data_frame
 from fisherjax.models.calling import attempt
 from fisherjax.parameters import Layout
+from fisherjax.settings import lenient_methods
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,6 +50,7 @@ def mapped(ends: Array, transform: Transform) -> jax.Array:
     return jnp.where(ends[..., :1] > ends[..., 1:], ends[..., ::-1], ends)
 
 
+@lenient_methods
 class Estimates(ABC):
     @property
     @abstractmethod
@@ -109,6 +111,7 @@ class Estimates(ABC):
         return self.summary().html if self._is_single else None
 
 
+@lenient_methods
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class Derived(Estimates):

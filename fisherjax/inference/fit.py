@@ -19,8 +19,10 @@ from fisherjax.inference.task import read_task
 from fisherjax.matrix.defects import warn_if_singular
 from fisherjax.matrix.inverse import invert
 from fisherjax.models.model import ModelLike, as_model
+from fisherjax.settings import lenient
 
 
+@lenient
 def fit(
     model: ModelLike,
     start: PyTree,

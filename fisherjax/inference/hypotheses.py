@@ -18,11 +18,14 @@ from fisherjax.inference.covariance import sandwich
 from fisherjax.inference.objective import expansion
 from fisherjax.inference.responses import are_among, are_paired_alike, summed_rows
 from fisherjax.inference.result import Fit
+from fisherjax.information.limits import at_or_around
 from fisherjax.information.observed import information
 from fisherjax.matrix.inverse import diagonal, invert
 from fisherjax.names import by_name
+from fisherjax.settings import lenient, lenient_methods
 
 
+@lenient_methods
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class ChiSquared:
@@ -86,6 +89,7 @@ def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Any) -> ChiSquared:
     return chi_squared(name, statistic, df, ok)
 
 
+@lenient
 def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiSquared:
     """Whether the estimate is too far from the null, by the fit's own covariance.
 
@@ -162,6 +166,7 @@ def _have_same_responses(full: Fit, restricted: Fit) -> Any:
     )
 
 
+@lenient
 def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
     """Twice the log-likelihood that is lost under the null.
 
@@ -200,6 +205,7 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
     return chi_squared("Likelihood-ratio test", statistic, df, ok)
 
 
+@lenient
 def score_test(restricted: Fit) -> ChiSquared:
     """Whether the fixed parameters would move if they were free. It needs no full fit.
 
@@ -214,9 +220,15 @@ def score_test(restricted: Fit) -> ChiSquared:
     ok &= _is_interior(restricted._numbers.values, tested, restricted._numbers.bounds) & solution.ok
     task = solution.task.released(solution.beside)
     theta = task.given.theta
-    bread, meat, label = sandwich(task, theta, restricted._cov)
-    bread = information(task.problem, 2) if bread is None else bread
-    score = -expansion(task.problem, 1)(theta).gradient
+    labels = []
+
+    def parts(at: Array) -> tuple[Any, Any, Any]:
+        bread, meat, label = sandwich(task, at, restricted._cov)
+        labels.append(label)
+        bread = information(task.at(at), 2) if bread is None else bread
+        return bread, meat, -expansion(task.problem, 1)(at).gradient
+
+    (bread, meat, score), label = at_or_around(parts, theta), labels[-1]
     if restricted._numbers.directions is not None:  # the pivots stay at their limit
         moves = np.ones(len(theta), bool)
         moves[restricted._free] = ~np.asarray(restricted._numbers.held)

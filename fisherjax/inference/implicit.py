@@ -14,6 +14,7 @@ from fisherjax.inference.objective import Sum
 from fisherjax.inference.task import Task
 from fisherjax.matrix.inverse import invert
 from fisherjax.precision import full_products
+from fisherjax.settings import lenient
 
 
 def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
@@ -72,5 +73,5 @@ def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: 
         moving = {i: at[i] for i in steps}
         return result, jax.jvp(lambda moved: f(*rebuilt(at | moved)), (moving,), (steps,))[1]
 
-    known.defjvp(jvp, symbolic_zeros=True)
+    known.defjvp(lenient(jvp), symbolic_zeros=True)
     return known(value, *(leaves[i] for i in traced))

@@ -26,6 +26,7 @@ from fisherjax.matrix.onset import nan_along, onset_at_zero
 from fisherjax.matrix.table import singular_note
 from fisherjax.names import selected
 from fisherjax.parameters import Layout, Subset
+from fisherjax.settings import lenient_methods
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class About:
     dependent: bool = False  # whether the covariance allows for dependent rows
 
 
+@lenient_methods
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Estimates):

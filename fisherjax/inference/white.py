@@ -16,8 +16,10 @@ from fisherjax.engine.sizes import require_room
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
 from fisherjax.inference.result import Fit
 from fisherjax.matrix.inverse import invert
+from fisherjax.settings import lenient
 
 
+@lenient
 def information_test(result: Fit) -> ChiSquared:
     """Whether the outer products of the scores match minus the Hessians, as in a right model.
 

@@ -1,5 +1,6 @@
 """The information that data will hold, on average, before they are seen."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,12 +13,15 @@ from fisherjax.information.expectation.closed_form import closed_form
 from fisherjax.information.expectation.integral import integral
 from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.simulation import simulate
+from fisherjax.information.limits import at_or_around
 from fisherjax.information.problem import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.settings import lenient
 
 
+@lenient
 def expected(
     model: ModelLike,
     params: PyTree,
@@ -56,7 +60,8 @@ def expected(
             "The expected information of a joint model is that of its whole data set, and takes "
             "no weights. For n such data sets, use n * F."
         )
-    matrix, error = exactly(model, given), None
+    matrix = at_or_around(lambda theta: exactly(model, replace(given, theta=theta)), given.theta)
+    error = None
     if matrix is None:
         totals = simulate(model, given, key, draws)
         matrix, error = totals.matrix, jnp.sqrt(jax.lax.stop_gradient(totals.variance))

@@ -49,11 +49,8 @@ def _limit(along: Callable[[float], PyTree]) -> PyTree:
 
 
 def _change(new: np.ndarray, old: np.ndarray) -> float:
-    """Returns the largest difference, beside the sizes of the entry's row and column."""
-    sizes, axes = abs(np.atleast_2d(new)), (0, 1)
-    columns, rows = (sizes.max(axis, keepdims=True) for axis in axes)
+    """Returns the largest difference, beside the diagonal of an information or else its column."""
+    scale = abs(new).max(axis=0)
     if new.ndim == 2 and np.array_equal(new, new.T):
-        rows = sizes.diagonal()[:, None]
-        columns = rows.T
-    scale = np.sqrt(rows * columns)
+        scale = abs(np.outer(new.diagonal(), new.diagonal())) ** 0.5
     return float((abs(new - old) / np.where(scale > 0, scale, 1)).max())

@@ -1,5 +1,6 @@
 """Scores, and the information in data that were observed."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,12 +17,15 @@ from fisherjax.engine.passes import Pass
 from fisherjax.engine.scores import Scores
 from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError
+from fisherjax.information.limits import at_or_around
 from fisherjax.information.problem import bind
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.model import ModelLike
+from fisherjax.settings import lenient
 from fisherjax.streams import Stream
 
 
+@lenient
 def scores(
     model: ModelLike,
     params: PyTree,
@@ -48,6 +52,10 @@ def scores(
         copies=2,
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
+    return at_or_around(lambda theta: _scores(replace(problem, theta=theta)), problem.theta)
+
+
+def _scores(problem: Problem) -> jax.Array:
     copied = sum(leaf[0].size for leaf in problem.rows.data if isinstance(leaf, np.ndarray))
     length = padded_count(Pass(problem.likelihood, 1).work, problem.rows, problem.n)
     padded, flags = problem.fold(Scores(problem.likelihood, 1, length, copied), problem.arguments())
@@ -55,6 +63,7 @@ def scores(
     return verify(problem, 1, flags, scores=result).enforce(result)
 
 
+@lenient
 def observed(
     model: ModelLike,
     params: PyTree,
@@ -83,6 +92,7 @@ def observed(
     return _fisher(problem, order=2)
 
 
+@lenient
 def empirical(
     model: ModelLike,
     params: PyTree,
@@ -102,7 +112,7 @@ def empirical(
 
 
 def _fisher(problem: Problem, order: int) -> Fisher:
-    matrix = information(problem, order)
+    matrix = at_or_around(lambda at: information(replace(problem, theta=at), order), problem.theta)
     return evaluated_at(matrix, problem.theta, problem.layout, weights=problem.rows.weights)
 
 

@@ -7,6 +7,7 @@ from jax.lax import stop_gradient
 
 from fisherjax.integration.density import Density
 from fisherjax.integration.segments import clearance, farthest
+from fisherjax.settings import lenient
 
 
 def next_break(density: Density, lo: jax.Array, hi: jax.Array, live: jax.Array) -> jax.Array:
@@ -60,6 +61,7 @@ def _following(density: Density, root: jax.Array) -> jax.Array:
 
 
 @_following.defjvp
+@lenient
 def _following_jvp(
     primals: tuple[Density, jax.Array], tangents: tuple[Density, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:

@@ -26,6 +26,7 @@ from fisherjax.matrix.reduction import Reduced, marginalised, transformed
 from fisherjax.matrix.table import data_frame
 from fisherjax.names import by_name, selected
 from fisherjax.parameters import Layout, Subset
+from fisherjax.settings import lenient_methods
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 Children = tuple[jax.Array, Fiducial, jax.Array | None, Doubt]
 
 
+@lenient_methods
 @jax.tree_util.register_pytree_node_class
 class Fisher:
     """An information matrix, summed over observations, with the names of its parameters.
@@ -339,8 +341,9 @@ def load(path: str | os.PathLike[str]) -> Fisher:
     """The `Fisher` in a file of up to 256 MB.
 
     Args:
-        path: Ending in `.json` (our own), `.txt` (CosmicFish or Euclid, with any `.paramnames`
-            beside it), `.covmat` (a CosmoMC or Cobaya covariance) or `.csv` (a labelled matrix).
+        path: Ending in `.json` (our own), `.txt` or `.dat` (CosmicFish or Euclid, with any
+            `.paramnames` beside it), `.covmat` (a CosmoMC, Cobaya or MontePython covariance) or
+            `.csv` (a labelled matrix).
 
     Raises:
         FileError: If the contents are not such a matrix. It names the line and the cause.

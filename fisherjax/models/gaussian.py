@@ -15,6 +15,7 @@ from fisherjax.errors import ModelError
 from fisherjax.models.calling import attempt, numbers, signature
 from fisherjax.models.model import Model
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
+from fisherjax.settings import lenient
 
 _PER_ROW = "Noise describes one row. Put per-row noise in x, and pass a function that reads it."
 
@@ -49,6 +50,7 @@ class Gaussian(Model):
         return tuple(filter(callable, (self.parts.mean, self.parts.noise)))
 
 
+@lenient
 def gaussian(mean: Callable[..., Any], sigma: Any = None, cov: Any = None) -> Gaussian:
     """The model y = mean + Gaussian noise.
 

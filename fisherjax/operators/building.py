@@ -26,12 +26,14 @@ from fisherjax.operators.form import Form, form_of, has_many_classes
 from fisherjax.operators.operator import Operator
 from fisherjax.operators.product import Chunks, prepare
 from fisherjax.parameters import Layout, laid_out
+from fisherjax.settings import lenient
 from fisherjax.streams import Stream
 
 _KEPT = 1 << 27  # values that the rows of one chunk compute, of which a linearisation keeps some
 KINDS = ("expected", "observed", "empirical")
 
 
+@lenient
 def operator(
     model: ModelLike,
     params: PyTree,

@@ -10,6 +10,7 @@ from fisherjax.errors import ParameterError
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.operators.building import build
 from fisherjax.operators.operator import solved
+from fisherjax.settings import lenient
 
 if TYPE_CHECKING:
     import optax
@@ -54,6 +55,7 @@ def natural_gradient(
     def init(params: PyTree) -> NaturalState:
         return NaturalState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
 
+    @lenient
     def update(
         updates: PyTree, state: NaturalState, params: PyTree = None, **given: Any
     ) -> tuple[PyTree, NaturalState]:

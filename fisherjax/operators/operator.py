@@ -18,10 +18,12 @@ from fisherjax.operators.lanczos import leading
 from fisherjax.operators.product import Chunks, Linearised, product
 from fisherjax.parameters import Layout, laid_out, split
 from fisherjax.precision import full_products
+from fisherjax.settings import lenient_methods
 
 _STATIC = {"static": True}
 
 
+@lenient_methods
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Operator:

@@ -22,6 +22,7 @@ from fisherjax.models.model import ModelLike
 from fisherjax.names import selected
 from fisherjax.parameters import ravel
 from fisherjax.plot.style import COLOURS, LEVELS, axes, deviance, ellipse, legend, plain
+from fisherjax.settings import lenient
 
 _MOST = 36  # histograms
 
@@ -42,6 +43,7 @@ def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[Any, .
     return solution, index, np.asarray(result._theta)[index], covariance
 
 
+@lenient
 def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) -> Axes:
     """The 68% and 95% likelihood regions of two parameters, with the ellipses of their covariance.
 
@@ -86,6 +88,7 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     return ax
 
 
+@lenient
 def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """The profile deviance of one parameter, beside the parabola of its standard error.
 
@@ -117,6 +120,7 @@ def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = No
     return ax
 
 
+@lenient
 def scores(
     model: ModelLike,
     params: PyTree,

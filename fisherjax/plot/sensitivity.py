@@ -11,10 +11,12 @@ from fisherjax.design.spaces import coordinates
 from fisherjax.errors import DesignError
 from fisherjax.names import selected
 from fisherjax.plot.style import COLOURS, axes, plain
+from fisherjax.settings import lenient
 
 _BINS = 60
 
 
+@lenient
 def design(d: Design, names: str | Sequence[str] | None = None, *, ax: Axes | None = None) -> Axes:
     """The sensitivity function, with a marker for each support point whose area is its weight.
 

@@ -17,6 +17,7 @@ from fisherjax.matrix.fisher import Fisher
 from fisherjax.matrix.inverse import invert
 from fisherjax.names import selected
 from fisherjax.plot.style import COLOURS, LEVELS, caption, ellipse, legend
+from fisherjax.settings import lenient
 
 _MOST = 30  # parameters
 _REACH = 3.2  # standard errors
@@ -29,6 +30,7 @@ class _Forecast(NamedTuple):
     colour: str
 
 
+@lenient
 def corner(
     forecasts: Fisher | Fit | Sequence[Fisher | Fit] | Mapping[str, Fisher | Fit],
     names: str | Sequence[str] | None = None,

@@ -17,6 +17,7 @@ from fisherjax.information.problem import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at, require_prior
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.settings import lenient
 
 _NEEDS = (
     "bias needs exact expectations: two fj.gaussian models, or two models with a scalar y or "
@@ -24,6 +25,7 @@ _NEEDS = (
 )
 
 
+@lenient
 def bias(
     model: ModelLike,
     params: PyTree,

@@ -34,6 +34,7 @@ from fisherjax.matrix.table import table
 from fisherjax.models.calling import attempt
 from fisherjax.models.model import Model, ModelLike, as_model
 from fisherjax.parameters import ravel
+from fisherjax.settings import lenient
 from fisherjax.validity.inversion import tabulated
 
 
@@ -74,6 +75,7 @@ class Calibration:
         return self._report
 
 
+@lenient
 def calibrate(
     model: ModelLike,
     params: PyTree,

@@ -19,6 +19,7 @@ from fisherjax.information.problem import gather
 from fisherjax.matrix.table import table
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
+from fisherjax.settings import lenient
 
 _DIFFERENCED = 20  # parameters whose curvature is measured, at two passes each
 
@@ -69,6 +70,7 @@ class Check:
         return "\n".join([*lines, table(self.names, measured)] if measured else lines)
 
 
+@lenient
 def check(
     model: ModelLike,
     params: PyTree,

@@ -22,6 +22,7 @@ from fisherjax.matrix.inverse import invert, scaled_by
 from fisherjax.matrix.table import combination, singular_note
 from fisherjax.models.gaussian import Gaussian, as_real
 from fisherjax.models.model import ModelLike, as_model
+from fisherjax.settings import lenient
 
 LIMIT, SHARE = 0.1, 0.9
 
@@ -71,6 +72,7 @@ class Linearity:
         )
 
 
+@lenient
 def linearity(
     model: ModelLike,
     params: PyTree,

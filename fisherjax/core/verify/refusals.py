@@ -15,7 +15,7 @@ from fisherjax.names import stem
 
 
 class SpecialCase(DerivativeError):
-    """The function is smooth a little way along `direction`, on both sides."""
+    """The function may be smooth a little way along `direction`, on both sides."""
 
     def __init__(self, message: str, rows: Any = (), direction: Any = None) -> None:
         super().__init__(message, rows)
@@ -98,14 +98,18 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
         )
     place, rows = _where(problem, found.derivative)
     names = _named(problem, parameters) or "the parameters"
-    return DerivativeError(
+    message = (
         f"The {'first' if order == 1 else 'first or second'} derivative in {names} is not finite "
         f"{place}. Usual causes are a mean or probability that is all but 0 or 1 (use its log or "
         "logit), a root or fractional power at 0, repeated eigenvalues (use cholesky or "
         "slogdet), an infinite bound, and overflow. To leave out a term, write "
-        "jnp.where(condition, term, 0).",
-        rows,
+        "jnp.where(condition, term, 0)."
     )
+    if not problem.likelihood.bands:
+        return DerivativeError(message, rows)
+    # What the branches around a special case share may be singular at it.
+    line = Line(problem.theta, [], parameters * np.maximum(abs(problem.theta), 1))
+    return SpecialCase(message, rows, np.asarray(line.direction))
 
 
 def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:

@@ -17,6 +17,7 @@ from fisherjax.data import scattered
 from fisherjax.engine.branches import guard
 from fisherjax.engine.reversal import moves
 from fisherjax.information.expectation.draws import Simulation, as_key
+from fisherjax.settings import lenient
 
 _ROWS, _GROUPS, _DRAWS = 16, 32, 32
 _SIGNIFICANT = 9  # standard errors, which are themselves estimated from the groups
@@ -55,7 +56,7 @@ def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.
         change = jnp.where(ok, 0, jnp.nan) * sum(t.sum() for t in steps.values())
         return zero(*primals), change.astype(job.dtype)
 
-    zero.defjvp(jvp, symbolic_zeros=True)
+    zero.defjvp(lenient(jvp), symbolic_zeros=True)
     return zero(frozen(whole.theta), key, *(inputs[i] for i in traced))
 
 

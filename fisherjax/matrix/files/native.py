@@ -13,6 +13,7 @@ from fisherjax.errors import FisherError, PrecisionError
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.files.text import read_text, refusal
+from fisherjax.matrix.inverse import Doubt
 from fisherjax.matrix.record import Record
 from fisherjax.parameters import ravel, require_distinct
 from fisherjax.precision import working_dtype
@@ -48,6 +49,8 @@ def texts(F: Record, path: Path) -> dict[Path, str]:
         "matrix": _listed(F.matrix),
         "mc_error": None if F.mc_error is None else _listed(F.mc_error),
     }
+    if np.any(F.doubt.floor):
+        fields["floor"] = _listed(F.doubt.floor)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
     return {path: "{\n" + ",\n".join(lines) + "\n}\n"}
 
@@ -132,4 +135,6 @@ def _restored(fields: dict[str, Any]) -> Record:
             raise ValueError("Its tree does not match its names.")
         at = replace(at, layout=layout, order=order)
     error = fields["mc_error"] and np.array(fields["mc_error"], dtype).reshape(matrix.shape)
-    return Record(matrix, at, float(fields["rounding"]), error)
+    floor = np.broadcast_to(np.array(fields.get("floor", 0), dtype), matrix.shape[:-1])
+    doubt = Doubt.none(matrix)._replace(floor=floor)
+    return Record(matrix, at, float(fields["rounding"]), error, doubt)

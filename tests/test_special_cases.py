@@ -1,0 +1,104 @@
+"""A narrow switch to a limit, evaluated inside it. The right answers come from series."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+from oracle import cases, close
+
+import fisherjax as fj
+
+T = np.linspace(0.2, 3, 8)
+
+
+def general(k, t):
+    return jnp.expm1(k * t) / k
+
+
+def series(k, t):
+    return t * (1 + k * t / 2 + (k * t) ** 2 / 6)
+
+
+def with_safe_divisor(k, t):
+    small = k**2 < 1e-12
+    return jnp.where(small, t, general(jnp.where(small, 1.0, k), t))
+
+
+def in_a_loop(k, t):
+    return jax.lax.map(lambda t: jnp.where(abs(k) < 1e-8, t, general(k, t)), t[None])[0]
+
+
+def growth(k, t):
+    return jnp.where(abs(k) < 1e-8, t, (jnp.exp(k * t) - 1) / k)
+
+
+SPELLINGS = [
+    growth,
+    with_safe_divisor,
+    in_a_loop,
+    lambda k, t: jnp.where(jnp.isclose(k + 1, 1), t, general(k, t)),
+    lambda k, t: jnp.where(abs(k * t) < 1e-6, t, general(k, t)),
+    lambda k, t: jnp.where(k == 0, t, general(k, t)),
+    lambda k, t: jnp.where(k > 1e-4, general(k, t), jnp.where(k < -1e-4, general(k, t), t)),
+    lambda k, t: jax.lax.cond(abs(k) < 1e-3, lambda: t, lambda: general(k, t)),
+    lambda k, t: general(jnp.where(abs(k) < 1e-9, 1e-9, k), t),
+    lambda k, t: jnp.where(abs(k) < 1e-3, series(k, t), general(k, t)),
+]
+
+
+def regression(curve):
+    return lambda p, y, t: -((y - p[1] * curve(p[0], t)) ** 2)
+
+
+@pytest.mark.parametrize("curve", cases(SPELLINGS, quick=3))
+def test_the_limit_from_both_sides(curve):
+    arguments = np.array([0, 2.0]), np.sin(T), T
+    want = fj.observed(regression(series), *arguments).matrix
+    close(fj.observed(regression(curve), *arguments).matrix, want, 1e-6)
+
+
+def test_a_transformation_and_a_jump_are_refused():
+    def scores(k, curve=growth):
+        return fj.scores(lambda k, t: curve(k, t), k, T)[:, 0]
+
+    close(scores(0.0), T**2 / 2, 1e-8)
+    found = jax.jit(jax.vmap(scores))(np.array([0, 0.5]))
+    assert np.isnan(found[0]).all() and np.isfinite(found[1]).all()
+    with pytest.raises(fj.DerivativeError):
+        scores(0.0, lambda k, t: jnp.where(abs(k) < 1e-8, 0, general(k, t)))
+
+
+def test_a_flat_universe():
+    def model(is_series):
+        def modulus(p, z):
+            scale, k = 1 + z * (jnp.arange(16) + 0.5) / 16, p["Ok"]
+            chi = z * jnp.mean((p["Om"] * scale**3 + k * scale**2 + 1 - p["Om"] - k) ** -0.5)
+            root = jnp.sqrt(abs(k))
+            curved = jnp.where(k > 0, jnp.sinh(root * chi), jnp.sin(root * chi)) / root
+            distance = jnp.where(abs(k) < 1e-8, chi, curved)
+            return 5 * jnp.log10(chi * (1 + k * chi**2 / 6) if is_series else distance) + p["M"]
+
+        return fj.gaussian(modulus, 0.15)
+
+    got, want = (fj.expected(model(s), {"Ok": 0, "Om": 0.3, "M": 0}, T) for s in (False, True))
+    close(got.covariance(), want.covariance(), 1e-6)
+
+
+def test_the_score_test_of_a_logarithm_and_the_information_of_a_gumbel(rng):
+    def box_cox(curve):
+        def loglik(p, y):
+            return stats.norm.logpdf(curve(p["power"], y), p["mu"], p["s"]) + p["power"] * y
+
+        start = {"power": 0, "mu": 0, "s": 1}
+        return fj.score_test(fj.fit(loglik, start, y, fixed={"power": 0}, cov="empirical"))
+
+    y = rng.normal(1, 0.5, 100)
+    close(box_cox(growth).statistic, box_cox(series).statistic, 1e-6)
+
+    def extreme(shape, y):
+        z = jnp.where(abs(shape) < 1e-8, y, jnp.log1p(shape * y) / shape)
+        return -(1 + shape) * z - jnp.exp(-z)
+
+    # Prescott and Walden's formula tends to this at a shape of 0.
+    close(fj.expected(fj.Model(extreme, fj.support.real), 0.0).matrix, [[2.4236060551]], 1e-6)
