@@ -68,6 +68,7 @@ class Feed:
 
     data: Data  # one row of positive weight
     weights: Any
+    dtypes: dict[str, np.dtype]  # of its arrays by label, before they were widened
 
     def __init__(self, source: Stream, responses: bool, working: np.dtype) -> None:
         self._source, self._responses = source, responses
@@ -79,9 +80,9 @@ class Feed:
             raise DataError("The processes' batches differ in their columns. Give all the same.")
         if not (found := [rows for _, rows in heads if rows]):
             raise DataError(f"The stream has no rows, or none of positive weight. {_AGAIN}")
-        self.data, self.weights = found[0]
+        self.data, self.weights, self.dtypes = found[0]
 
-    def _begin(self, working: np.dtype) -> tuple[Any, tuple[Data, Any] | None]:
+    def _begin(self, working: np.dtype) -> tuple[Any, tuple[Data, Any, Any] | None]:
         """Rows of weight 0 at the start are skipped, but counted."""
         batches, self._skipped, first, row = self._batches(), np.zeros(2), [], None
         for batch in batches:
@@ -90,10 +91,9 @@ class Feed:
                 wide = [
                     v if v.dtype == bool else v.astype(widened(v.dtype, working)) for v in leaves
                 ]
-                first, row = (
-                    [batch],
-                    (batch.data.holding(wide), None if batch.weights is None else np.ones(1)),
-                )
+                data, weights = batch.data, None if batch.weights is None else np.ones(1)
+                dtypes = {data.labels[i]: data.leaves[i].dtype for i in data.numeric}
+                first, row = [batch], (data.holding(wide), weights, dtypes)
                 break
             self._skipped += _sums(batch)
         if self._layout is None:
@@ -138,12 +138,6 @@ class Feed:
     def offset(self) -> int:
         """The rows in earlier processes, once they are counted."""
         return sum(self.tally.counts[: jax.process_index()]) if self.tally else 0
-
-    def dtypes(self, data: Data) -> list[np.dtype]:
-        """Returns the types that the arrays of `data` had in the first batch."""
-        assert self._layout is not None
-        first = dict(zip(self._layout[0].labels, self._layout[0].leaves, strict=True))
-        return [first[data.labels[i]].dtype for i in data.numeric]
 
     def row_bytes(self, labels: Sequence[str]) -> int:
         return 8 * (1 + sum(self._leaf(label).size for label in labels))

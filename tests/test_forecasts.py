@@ -311,7 +311,7 @@ def test_singular_marginals_add_up_under_jit(rng):
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
 def test_saved_singular_marginals_stay_singular_in_a_sum(rng, tmp_path):
     def reloaded(trend):
-        survey(rng, trend)[0].save(tmp_path / "survey.json")
+        survey(rng, trend)[0].marginal(["a", "b"]).save(tmp_path / "survey.json")
         return fj.load(tmp_path / "survey.json")
 
     for trend in 5 * list(TRENDS.values()):

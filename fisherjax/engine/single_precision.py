@@ -3,7 +3,7 @@
 A float32 0.7 equals the number 0.7 there. Once it is widened, it is less.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,17 @@ from fisherjax.engine.primitives import COMPARISONS
 from fisherjax.engine.program import Op, Program, Var
 
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "sign", "rem"}
+
+
+def _is_step(op: Op) -> bool:
+    truncates = op.name == "convert_element_type" and not op.outputs[0].inexact
+    return truncates or not _STEPS.isdisjoint(op.names)
+
+
+def has_steps(program: Program, columns: Iterable[Var]) -> bool:
+    """Whether the type that these columns had can matter at all."""
+    reached = program.downstream(columns)
+    return any(_is_step(op) and not reached.isdisjoint(op.inputs) for op in program.ops)
 
 
 def narrow_values(
@@ -59,9 +70,8 @@ def decide_narrowly(program: Program, columns: Mapping[Var, np.dtype], others: s
         return copies[var, dtype]
 
     for op in program.ops:
-        truncates = op.name == "convert_element_type" and not op.outputs[0].inexact
         kinds = [narrow[var] for var in op.inputs if var in narrow]
-        if (op.name in _STEPS or truncates) and kinds and wide.isdisjoint(op.inputs):
+        if _is_step(op) and not op.contains and kinds and wide.isdisjoint(op.inputs):
             op = replace(op, inputs=tuple(rounded(v, jnp.result_type(*kinds)) for v in op.inputs))
         ops.append(op)
     return replace(program, ops=tuple(ops))

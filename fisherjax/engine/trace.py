@@ -22,6 +22,7 @@ from fisherjax.engine.jaxprs import (
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.program import Program
 from fisherjax.engine.repairs import Roles, repair
+from fisherjax.engine.single_precision import has_steps
 from fisherjax.precision import full_products
 
 _UNCACHED = jax.make_user_context()  # under a new value, JAX finds none of its earlier traces
@@ -89,8 +90,18 @@ def trace(
         )
     if known not in family.members:
         program = flatten(closed, dtype, hoist=changing)
-        family.members[known] = _analyse(program, len(data), responses, known)
+        needed = known and _needed(program, known)
+        if needed not in family.members:
+            family.members[needed] = _analyse(program, len(data), responses, needed)
+        family.members[known] = family.members[needed]
     return family.members[known], consts
+
+
+def _needed(program: Program, sources: Sequence[Source]) -> tuple[Source, ...]:
+    """Returns `sources` without the types that cannot matter, so that others share the code."""
+    pairs = zip(program.inputs[1:], sources, strict=True)
+    matters = has_steps(program, (var for var, source in pairs if source.narrow is not None))
+    return tuple(source if matters else source._replace(narrow=None) for source in sources)
 
 
 def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:

@@ -61,7 +61,9 @@ class Given:
 
         # A stream shows one row, and a sampler may draw an inf, as the end of an open interval.
         arrays = [jax.ShapeDtypeStruct(v.shape, v.dtype) if self.feed else v for v in leaves]
-        kinds = self.feed.dtypes(data) if self.feed else [leaf.dtype for leaf in leaves]
+        kinds = [leaf.dtype for leaf in leaves]
+        if self.feed:
+            kinds = [self.feed.dtypes[data.labels[i]] for i in data.numeric]
         sources = [
             *(partial(Source, None, drawn) for _ in unseen),
             *(

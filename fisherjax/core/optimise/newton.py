@@ -78,10 +78,7 @@ def _advance(search: _Search, new: Expansion, box: Box, effort: Effort) -> _Sear
     proposal = propose(theta, here, box, metric, radius)
 
     stuck = ~taken & ((tried.gain <= rounding) | (proposal.theta == theta).all())
-    contraction = xp.where(taken & tried.is_newton, proposal.decrement / tried.decrement, np.inf)
-    trend = either(
-        taken, followed(search.trend, step, here, proposal, contraction, effort), search.trend
-    )
+    trend = either(taken, followed(search.trend, step, here, tried, proposal, effort), search.trend)
     status = verdict(theta, here, box, proposal, trend, stuck, effort)
     is_bad_start = (steps == 0) & ~taken
     status = xp.where(is_bad_start, Status.BAD_START, status)

@@ -25,14 +25,15 @@ class Trend(NamedTuple):
     contraction: Any  # the factor by which it cut the decrement, if it was Newton's
     drift: Any  # how many Newton steps in a row were hardly shorter than the one before
     adrift: Any  # whether that went on while almost nothing was gained
-    idle: Any  # how many Newton steps in a row left the decrement as it was
+    idle: Any  # how many steps in a row left the decrement as it was, against their promise
 
 
 def followed(
-    trend: Trend, step: Array, here: Expansion, next_: Proposal, contraction: Any, effort: Effort
+    trend: Trend, step: Array, here: Expansion, taken: Proposal, next_: Proposal, effort: Effort
 ) -> Trend:
-    """`trend` after a `step` to `here`."""
+    """Returns `trend` after the `step` that was `taken` to `here`."""
     xp, eps, units = namespace(step), float(np.finfo(step.dtype).eps), natural_units(here)
+    contraction = xp.where(taken.is_newton, next_.decrement / taken.decrement, np.inf)
     widest = xp.maximum(trend.widest, units)
     stride = xp.linalg.norm(widest * step)
     # Under separation, each step is as long as the last, and gains a fixed share of what is left.
@@ -42,7 +43,10 @@ def followed(
     )
     recovers = (contraction < 1e-3) & (next_.least > eps**0.75)
     adrift = ((drift >= 4) & faint) | (trend.adrift & ~recovers)
-    idle = xp.where((contraction > 0.9) & (contraction < np.inf), trend.idle + 1, 0)
+    # The decrement should fall by twice the gain. A gradient that is rounded coarsely stays put.
+    is_level = abs(taken.decrement - next_.decrement) < 0.2 * taken.gain
+    is_idle = xp.where(taken.is_newton, (contraction > 0.9) & (contraction < np.inf), is_level)
+    idle = xp.where(is_idle, trend.idle + 1, 0)
     first = xp.where(trend.first > 0, trend.first, units)
     return Trend(units, first, widest, stride, contraction, drift, adrift, idle)
 

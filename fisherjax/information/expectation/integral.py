@@ -13,6 +13,7 @@ import numpy as np
 from fisherjax.arrays import is_traced, nan_unless
 from fisherjax.compiling import jit
 from fisherjax.core.problem import Problem, constant, sample
+from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.core.verify.verdict import Examples, verify
 from fisherjax.engine.assemble import Curvature, products
 from fisherjax.engine.control import loop, when
@@ -61,7 +62,8 @@ def checked_integral(
 ) -> jax.Array:
     direct, integrand = not is_traced((matrix, flags)), job.integrand
     whole, problem = constant(whole), constant(problem)
-    if direct and flags.refused and not flags.failed:
+    is_irregular = direct and flags.refused and not flags.failed
+    if is_irregular and not whole.likelihood.bands:  # a special case would be the better cause
         raise not_regular(problem, integrand)
 
     def with_responses() -> Rows:
@@ -72,6 +74,8 @@ def checked_integral(
 
     examples = Examples(whole, with_responses, integrand.head.has_own_rules)
     verdict = verify(problem, 1, flags, matrix, examples=examples)
+    if is_irregular and not isinstance(verdict.error, SpecialCase):
+        raise not_regular(problem, integrand)
     matrix = verdict.enforce(verdict.matrix)
     if not look_nearby:
         return matrix
