@@ -43,7 +43,7 @@ def information(t):
 
 
 def forecasts(t):
-    F = fj.Fisher(jnp.array([[2 + t * t, t], [t, 3 + t]]), ["a", "b"], [t, 1.0])
+    F = fj.Fisher(jnp.array([[2 + t * t, t], [t, 3 + t]]), ["a", "b"], {"a": t, "b": 1.0})
     F = (t * F + F).with_prior({"a": t})
     return total(
         [
@@ -56,7 +56,7 @@ def forecasts(t):
 
 
 def criteria(t):
-    F = fj.Fisher(jnp.array([[2 + t * t, t], [t, 3 + t]]), ["a", "b"], [t, 1.0])
+    F = fj.Fisher(jnp.array([[2 + t * t, t], [t, 3 + t]]), ["a", "b"], {"a": t, "b": 1.0})
     made = [design.Ds("a"), design.c(lambda p: p["a"] / p["b"])]
     made.append(design.I(lambda p, x: p["a"] + p["b"] * x, X))
     return total([loss(F) for loss in (design.D, design.A, design.E, design.T, *made)])
