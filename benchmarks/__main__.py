@@ -7,7 +7,17 @@ import platform
 
 import jax
 
-TOPICS = ["observed", "expected", "fit", "forecast", "design", "scale", "geometry", "calls"]
+TOPICS = [
+    "observed",
+    "expected",
+    "fit",
+    "forecast",
+    "design",
+    "scale",
+    "geometry",
+    "calls",
+    "loops",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -46,7 +46,8 @@ def batch(
         fn: For one item, such as a forecast or a fit.
         *args: Pytrees of arrays, or data frames.
         in_axes: As for `jax.vmap`: the axis of items in each argument, or None for a shared one.
-        progress: Whether to show a progress bar. By default it appears after 3 seconds.
+        progress: Whether to show a progress bar. By default it appears after 3 seconds, in a
+            terminal or a notebook.
     """
     items, rebuilt = _mapped(args, in_axes)
     n, types = len(items[0]), [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]

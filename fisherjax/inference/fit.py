@@ -60,7 +60,8 @@ def fit(
         starts: Further starts. The highest maximum wins, and a start that finds none is passed
             over.
         max_steps: For each start.
-        progress: Whether to show a progress line. By default it appears after 3 seconds.
+        progress: Whether to show a progress line. By default it appears after 3 seconds, in a
+            terminal or a notebook.
         dtype: `jnp.float32` opts in to single precision.
 
     Raises:
