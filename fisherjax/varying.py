@@ -21,10 +21,12 @@ ad.deflinear2(_retype, lambda change, _, old, new: [_retype.bind(change, old=new
 batching.defvectorized(_retype)
 
 
-@_retype.def_abstract_eval
 def _retyped(aval: Any, old: frozenset[str], new: frozenset[str]) -> Any:
     sharding = aval.sharding.update(mesh=jax.sharding.get_abstract_mesh())
     return aval.update(sharding=sharding, manual_axis_type=jax.sharding.ManualAxisType(varying=new))
+
+
+_retype.def_abstract_eval(_retyped)
 
 
 def _axes(leaf: Any) -> frozenset[str]:

@@ -27,6 +27,8 @@ RESPONSES = {
     "norm": lambda p, d: jnp.linalg.norm(jnp.stack([d, 2 * d]) / p[:2]),
     "product": lambda p, d: (jnp.stack([d, d**2]) @ p[:2]) ** 0.3,
     "design matrix": lambda p, d: jax.nn.sigmoid(jnp.stack([d**0, jnp.log(d), d]) @ p),
+    "gamma": lambda p, d: stats.gamma.pdf(d, 2.5, scale=p[0]) + stats.gamma.pdf(d, 1 + p[1]),
+    "onset": lambda p, d: jnp.maximum(d - p[1] / 2, 0) ** 0.6 + jax.nn.relu(d - p[0] / 3) ** p[1],
     "branch": lambda p, d: jax.lax.cond(d < 2, lambda: (d / p[0]) ** p[1], lambda: p[0] * d),
     "loop": lambda p, d: jax.lax.scan(lambda c, t: (c + (t * p[0]) ** p[1], 0), 0.0, d * P)[0],
 }
@@ -82,6 +84,20 @@ def test_closed_over_bins_with_open_ends():
 
     model = fj.joint(lambda p, n: total(p, n, lambda p: jax.nn.sigmoid((edges - p[0]) / p[1])))
     close(fj.observed(model, P, counts).matrix, -jax.hessian(total)(P, counts, by_hand))
+
+
+def test_a_kernel_that_scales_its_sites_first():
+    sites = np.array([[0, 0], [1, 0.5], [0.3, 2], [1, 0.5]])
+
+    def information(differences):
+        def cov(p):
+            r = jnp.linalg.norm(differences(p), axis=-1)
+            return (1 + r) * jnp.exp(-r) + jnp.eye(4)
+
+        return fj.expected(fj.gaussian(lambda p: jnp.zeros(4), cov=cov), P[:2]).matrix
+
+    want = information(lambda p: (sites[:, None] - sites + 1e-30) / p)
+    close(information(lambda p: (sites / p)[:, None] - sites / p), want)
 
 
 def test_an_empty_nest_in_logs():

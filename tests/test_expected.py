@@ -369,7 +369,8 @@ def test_independent_entries_with_a_look_up_and_in_base_two():
         lambda logits, y: -optax.softmax_cross_entropy_with_integer_labels(logits, y),
         lambda logits, y: jax.nn.log_softmax(logits)[jnp.arange(2), y],
         lambda logits, y: jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], 1)[:, 0],
-        lambda logits, y: (jax.nn.one_hot(y, 3) * jax.nn.log_softmax(logits)).sum(-1),
+        jax.vmap(lambda logits, y: jax.nn.log_softmax(logits)[y]),
+        lambda logits, y: (jax.nn.one_hot(y.astype(int), 3) * jax.nn.log_softmax(logits)).sum(-1),
     ],
 )
 def test_independent_labels(terms, rng):

@@ -95,6 +95,7 @@ def test_closed_over_codes_and_indices_in_rules_and_loops():
         with pytest.raises(fj.ModelError, match="index -1"):
             information(lambda a, each=each: a[each])
     close(information(lambda a: jnp.where(codes >= 0, a[codes], 0)), [1, 2, 1])
+    close(information(lambda a: (jnp.asarray(codes) >= 0) * a[codes]), [1, 2, 1])
     close(information(lambda a: a[-1] + a[np.arange(3) - 1][0]), [0, 0, 20])
     close(information(lambda a: jax.lax.map(lambda t: a[t - 1], jnp.arange(3)).sum()), [5, 5, 5])
     with pytest.raises(fj.ModelError, match="out of range inside a loop"):
@@ -128,6 +129,8 @@ Y = np.array([0, 1, 0, 0, 1, 1, 1.0])
         lambda b, y: jnp.where(y == 1, -X @ b, -jnp.exp(b[0] + b[1] * X[:, 1])).sum(),
         lambda b, y: -3.5 * jnp.log(jnp.sum((y - X @ b) ** 2)),
         lambda b, y: -(y - X @ b) @ (y - X @ b),
+        lambda b, y: -(jnp.linalg.norm(y - X @ b) ** 2),
+        lambda b, y: jnp.log(stats.norm.pdf(y, X @ b).prod()),
         lambda b, _: stats.poisson.logpmf(Y, jnp.exp(X @ b)).sum(),
     ],
 )

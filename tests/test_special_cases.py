@@ -17,7 +17,7 @@ def general(k, t):
 
 
 def series(k, t):
-    return t * (1 + k * t / 2 + (k * t) ** 2 / 6)
+    return t * (1 + k * t / 2 + (k * t) ** 2 / 6 + (k * t) ** 3 / 24)
 
 
 def with_safe_divisor(k, t):
@@ -42,6 +42,8 @@ SPELLINGS = [
     lambda k, t: jnp.where(k == 0, t, general(k, t)),
     lambda k, t: jnp.where(k > 1e-4, general(k, t), jnp.where(k < -1e-4, general(k, t), t)),
     lambda k, t: jax.lax.cond(abs(k) < 1e-3, lambda: t, lambda: general(k, t)),
+    lambda k, t: jnp.where(abs(k) < 8e-3, t, general(k, t)),
+    lambda k, t: jnp.where(k > 0, general(k, t), jnp.where(k < 0, general(k, t), t)),
     lambda k, t: general(jnp.where(abs(k) < 1e-9, 1e-9, k), t),
     lambda k, t: jnp.where(abs(k) < 1e-3, series(k, t), general(k, t)),
 ]
@@ -67,6 +69,14 @@ def test_a_transformation_and_a_jump_are_refused():
     assert np.isnan(found[0]).all() and np.isfinite(found[1]).all()
     with pytest.raises(fj.DerivativeError):
         scores(0.0, lambda k, t: jnp.where(abs(k) < 1e-8, 0, general(k, t)))
+
+
+def test_an_exact_switch_that_rounding_has_missed():
+    loglik = regression(lambda k, t: jnp.where(k == 0, t, (jnp.exp(k * t) - 1) / k))
+    got, want = (fj.observed(f, [1e-6, 2], np.sin(T), T) for f in (loglik, regression(series)))
+    close(got.matrix, want.matrix, 1e-6)
+    with pytest.raises(fj.DerivativeError):  # where even the value is rounding error
+        fj.observed(loglik, [2e-16, 2], np.sin(T), T)
 
 
 def test_a_flat_universe():

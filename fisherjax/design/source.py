@@ -108,7 +108,8 @@ class Source:
             raise type(error)(f"{place}{error}", error.rows) from error
         raise ModelError(
             f"{place}The information overflows, or has no derivative. Narrow the space to where "
-            "the model is finite and smooth."
+            "the model is finite and smooth. In a narrow special case, such as where(abs(k) < "
+            "1e-8, limit, general) at k = 0, write the limit as a series in k."
         )
 
     def with_errors(self, points: np.ndarray, weights: np.ndarray) -> Fisher | None:

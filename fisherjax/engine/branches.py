@@ -27,11 +27,13 @@ def conditions(
     ops: Sequence[Op],
     aligned: Callable[[Op, Var, Var], bool],
     source: Callable[[Var], Var] = lambda predicate: predicate,
+    by_products: bool = False,
 ) -> dict[Op | Var, Conditions]:
     """For each of `ops` and their inputs, what must hold for it to reach the outputs.
 
     A condition passes from an operation to its input if `aligned(op, input, predicate)`.
-    `source` may replace a predicate by one that says the same.
+    `source` may replace a predicate by one that says the same. With `by_products`, `mask * value`
+    counts as a branch too, which it is if the value is finite.
     """
     found: dict[Op | Var, Conditions] = dict.fromkeys((*program.inputs, *program.outputs), ())
     for op in reversed(ops):
@@ -43,6 +45,10 @@ def conditions(
             needs = found[op]
             if op.name == "select_n" and i > 0 and op.inputs[0].dtype == bool:
                 needs = (*needs, Condition(source(op.inputs[0]), i == 2))
+            if by_products and op.name == "mul":
+                mask = program.made_by(op.inputs[1 - i], "convert_element_type")
+                if mask and mask.inputs[0].dtype == bool:
+                    needs = (*needs, Condition(source(mask.inputs[0]), True))
             needs = tuple(c for c in needs if aligned(op, var, c.predicate))
             found[var] = _shared(found.get(var, needs), needs)
     return found

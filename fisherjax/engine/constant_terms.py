@@ -15,13 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.arrays import unequal_shares
 from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.primitives import INCOMPLETE, LOOKUPS, MOVES
 from fisherjax.engine.program import Op, Program, Var
-from fisherjax.engine.singularities import CHOICES, Singularities
+from fisherjax.engine.singularities import CHOICES, Singularities, is_relu, may_cancel
 
 type Mask = Var | bool  # which entries of a value, or all or none of them
 
+_NUDGE = 1e-3  # of the parameters, relative to their size
 _LINEAR = MOVES | {"reduce_sum", "cumsum", "reduce_max", "reduce_min"}
 _SCALINGS = "mul", "div", "convert_element_type"
 _RECIPROCAL_ROOTS = {"sqrt": 2, "cbrt": 3}
@@ -132,15 +134,41 @@ class _Writer:
             )
             return self._entrywise("pinned", jnp.isneginf, raw)
         causes = [self._all(map(self.pinned, op.inputs))]
+        if is_relu(op):
+            return self._any([*causes, self._entrywise("pinned", lambda v: v < 0, *op.inputs)])
+        if op.name in ("max", "min"):
+            wins = jnp.greater if op.name == "max" else jnp.less
+            for a, b in op.inputs, op.inputs[::-1]:
+                causes.append(self._all([self.pinned(a), self._entrywise("pinned", wins, a, b)]))
+        if may_cancel(self.program, op):
+            causes.append(self._always_zero(result))
         if op.name not in CHOICES:
             causes += map(self.infinite, op.inputs)
         if op.name in ("mul", "div"):
             causes += map(self._zero, op.inputs)
         if op.name in ("pow", "xlogy", "xlog1py"):
             causes.append(self._zero(op.inputs[0]))
-        if op.name in INCOMPLETE:
+        if op.name in (*INCOMPLETE, "xlogy"):
             causes.append(self._zero(op.inputs[-1]))
         return self._any(causes)
+
+    def _always_zero(self, var: Var) -> Var:
+        """Returns which entries are 0 here, and at other parameters as well."""
+        part = self.program.part(self.program.inputs, [var])
+        part = part.part([each for each in part.inputs if each in part.consumers], [var])
+
+        def nudged(source: Var, value: Any) -> Any:
+            steps = _NUDGE * unequal_shares(source.size).reshape(source.shape).astype(source.dtype)
+            return value + steps * (abs(value) + _NUDGE)
+
+        def run(here: Any, *values: Any) -> list[jax.Array]:
+            pairs = zip(part.inputs, jax.lax.stop_gradient(values), strict=True)
+            (there,) = part(*(nudged(v, at) if v in self.found.active else at for v, at in pairs))
+            return [(here == 0) & (there == 0)]
+
+        mask = Var(var.shape, np.dtype(bool))
+        self.ops.append(Op("predicates", run, (var, *part.inputs), (mask,)))
+        return mask
 
     def _moved(self, op: Op, result: Var) -> Mask:
         """Runs `op` on 1 for each entry that moves, and 0 for each that does not."""

@@ -15,6 +15,7 @@ from fisherjax.engine.likelihood import never_switches
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.primitives import COMPARISONS, LOGIC, SMOOTH
 from fisherjax.engine.program import Op, Program, Var, total_size
+from fisherjax.engine.singularities import is_relu
 
 Gap = tuple[Var, ...]  # one value, or two to be subtracted
 
@@ -173,8 +174,7 @@ def _count(gaps: list[Gap]) -> int:
 def _gaps_of(op: Op) -> list[Gap]:
     if any(var.dtype.kind != "f" for var in op.inputs):
         return []
-    is_relu = op.contains == {"max"} and len(op.inputs) == 1
-    if op.name in ("abs", "sign", "max", "min") or op.name in COMPARISONS or is_relu:
+    if op.name in ("abs", "sign", "max", "min") or op.name in COMPARISONS or is_relu(op):
         return [op.inputs]
     return [op.inputs[:2], op.inputs[1:]] if op.name == "clamp" else []
 

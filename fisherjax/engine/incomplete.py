@@ -137,12 +137,12 @@ def _integral(log_ratio: Function, *at: Array) -> Array:
 
     shortest, longest = _OCTAVES
     factors = 2.0 ** ((shortest - longest) / 2 ** np.arange(1, _BISECTIONS + 1))
-    length, _ = jax.lax.scan(shorten, jnp.full_like(x, 2**longest), factors.astype(x.dtype))
+    length, _ = jax.lax.scan(shorten, jnp.full_like(x, 2**longest), jnp.asarray(factors, x.dtype))
 
     def add(total: Array, node: Array) -> tuple[Array, None]:
         return total + node[1] * jnp.exp(log_ratio(length * (1 + node[0]) / 2, *at)), None
 
-    nodes = np.column_stack(np.polynomial.legendre.leggauss(count)).astype(x.dtype)
+    nodes = jnp.asarray(np.column_stack(np.polynomial.legendre.leggauss(count)), x.dtype)
     return jax.lax.scan(add, jnp.zeros_like(x), nodes)[0] * length / 2
 
 

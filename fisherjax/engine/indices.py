@@ -40,7 +40,7 @@ def check_indices(
     active = program.active(parameters)
     # A histogram drops what its search puts past the last bin, on purpose.
     ids = program.downstream(data, lambda op, var: var in tainted and op.name in _PLAIN)
-    needs = conditions(program, program.ops, _aligned, partial(_unbroadcast, program))
+    needs = conditions(program, program.ops, _aligned, partial(_unbroadcast, program), True)
     checks = []
     for op in program.ops:
         checked = ids if op.name.startswith("scatter") else tainted

@@ -104,7 +104,7 @@ def float_literals(jaxpr: Any) -> dict[Any, Any]:
 
     The analysis of a program tells 0 and inf from other numbers, so they could not.
     """
-    atoms = (atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal))
+    atoms: Any = (atom for eqn in jaxpr.eqns for atom in eqn.invars if isinstance(atom, Literal))
     return {
         _literal_key(atom): np.asarray(atom.val, atom.aval.dtype)
         for atom in atoms

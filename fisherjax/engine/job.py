@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from fisherjax.arrays import PyTree
+from fisherjax.arrays import Array, PyTree
 from fisherjax.compiling import jit
 from fisherjax.devices import Shards, on_cpu
 from fisherjax.engine.control import equal_groups
@@ -137,7 +137,7 @@ def start(job: Job, shared: PyTree) -> PyTree:
 
 
 @_piece(donate=2)
-def advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: jax.Array) -> PyTree:
+def advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: Array) -> PyTree:
     """The new state, and a value to wait on: the state itself is given away at the next call."""
     size, (first, end, offset) = job.chunk_rows(alone=False), span
     length = next(map(len, jax.tree.leaves(block)), 1 << 30)

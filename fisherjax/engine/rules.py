@@ -108,10 +108,12 @@ def _i1_over(z: jax.Array, scaled: bool) -> jax.Array:
     return jnp.where(is_near, series, _i1(far) / far)
 
 
-_i0 = _with_rule(special.i0, lambda z, dz: _i1(z) * dz)
-_i1 = _with_rule(special.i1, lambda z, dz: (_i0(z) - _i1_over(z, False)) * dz)
-_i0e = _with_rule(special.i0e, lambda z, dz: (_i1e(z) - _side(z) * _i0e(z)) * dz)
-_i1e = _with_rule(
+_i0: Callable[..., Any] = _with_rule(special.i0, lambda z, dz: _i1(z) * dz)
+_i1: Callable[..., Any] = _with_rule(special.i1, lambda z, dz: (_i0(z) - _i1_over(z, False)) * dz)
+_i0e: Callable[..., Any] = _with_rule(
+    special.i0e, lambda z, dz: (_i1e(z) - _side(z) * _i0e(z)) * dz
+)
+_i1e: Callable[..., Any] = _with_rule(
     special.i1e, lambda z, dz: (_i0e(z) - _side(z) * _i1e(z) - _i1_over(z, True)) * dz
 )
 

@@ -74,17 +74,19 @@ class Singularities:
         meets_infinity = may_be_empty or not self.infinite.isdisjoint(operands)
         if (meets_infinity and op.name not in _BOUNDED) or self._may_reach_pole(op):
             self.infinite.update(var for var in op.outputs if var.inexact)
-        if self.active.isdisjoint(op.outputs) or self._may_be_constant(op, meets_infinity):
+        if self.active.isdisjoint(op.outputs) or self._may_be_constant(program, op, meets_infinity):
             self.constant.update(op.outputs)
             ends = range_of(program, op.outputs[0], _DEPTH)
             if ends.lo <= 0 <= ends.hi and (meets_infinity or op.name not in _DECAYING):
                 self.zero.update(op.outputs)
 
-    def _may_be_constant(self, op: Op, meets_infinity: bool) -> bool:
+    def _may_be_constant(self, program: Program, op: Op, meets_infinity: bool) -> bool:
         numbers = [var for var in op.inputs if var.inexact]
+        if is_relu(op) or (self.active.issuperset(numbers) and may_cancel(program, op)):
+            return True
         if op.name not in _UNDERSTOOD:
             return False
-        if op.name in MOVES or op.name == "select_n":
+        if op.name in MOVES or op.name in ("select_n", "max", "min"):
             return not self.constant.isdisjoint(numbers)
         by_zero = op.name in ("mul", "div", "dot_general", "pow", "xlogy", "xlog1py", *INCOMPLETE)
         return (
@@ -120,6 +122,24 @@ class Singularities:
         if op.name in _TAME | {"reduce_max", "reduce_min"} or self.infinite.isdisjoint(operands):
             return False
         return op.outputs[0] in self.absorbed or op.name in _BOUNDED | {"pow"}
+
+
+def is_relu(op: Op) -> bool:
+    return op.contains == {"max"} and len(op.inputs) == len(op.outputs) == 1
+
+
+def may_cancel(program: Program, op: Op) -> bool:
+    """Whether `op` may subtract a value from itself, as on the diagonal of `u[:, None] - u`."""
+
+    def origin(var: Var) -> Op | None:
+        while move := program.made_by(var, *MOVES, *LOOKUPS):
+            var = move.inputs[0]
+        return program.producer.get(var)
+
+    if op.name != "sub":
+        return False
+    a, b = map(origin, op.inputs)
+    return a is not None and b is not None and a.name == b.name
 
 
 def _divisors(op: Op) -> tuple[Var, ...]:

@@ -14,9 +14,10 @@ import numpy as np
 from fisherjax.engine.program import Op, Program, Var
 
 # In standard errors of one observation. Each pair of neighbours is one attempt.
-REACHES = 2.0 ** np.array([-4, -7, -10, -13])
+REACHES = 2.0 ** np.array([-2, -3, -4, -7, -10, -13])
 _WIDEST = 1e-2  # a tolerance
 _CANCELS = 1e-3  # nearer than this to the special case, the general formula has lost digits
+_ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
 _SIZES = "abs", "square", "integer_pow"
 _AGREEMENT = 0.1  # the change between two reaches, as a share of the gap to the point itself
@@ -29,11 +30,15 @@ class Band(NamedTuple):
     size: Var
     tolerance: Var
     is_shared: bool  # by all rows
+    is_exact: bool = False  # a test for equality, which rounding may have missed
 
 
 def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[Var]) -> list[Band]:
     """Returns the `switches` that may mark out a special case."""
     found = []
+    for op in (op for op in switches if op.name in ("eq", "ne")):
+        size, other = sorted(op.inputs, key=lambda var: var not in active)
+        found += [Band(size, other, op.outputs[0] not in rows, True)] * (size.dtype.kind == "f")
     for op in (op for op in switches if op.name in ("lt", "le", "gt", "ge", "max", "min")):
         for size, tolerance in (op.inputs, op.inputs[::-1]):
             is_size, is_shared = bool(program.made_by(size, *_SIZES)), size not in rows
@@ -46,13 +51,16 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
 def _may_be_narrow(tolerance: Var, is_size: bool) -> bool:
     if not isinstance(known := tolerance.constant, np.ndarray):
         return True
-    is_off_centre = not is_size and (abs(known - known.round()) > 0).all()
-    return bool(((known != 0) & (abs(known) <= _WIDEST)).any() or is_off_centre)
+    is_small = (abs(known) <= _WIDEST) & ((known != 0) | (not is_size))
+    return bool(is_small.any() or (not is_size and (known != known.round()).all()))
 
 
 def is_in_band(band: Band, size: Any, tolerance: Any) -> jax.Array:
+    if band.is_exact:
+        reach = _CANCELS if band.is_shared else _ROUNDED
+        return abs(size - tolerance) <= reach * jnp.where(tolerance == 0, 1, abs(tolerance))
     width = jnp.maximum(abs(tolerance), _CANCELS * band.is_shared)
-    inside = (tolerance != 0) & (abs(tolerance) <= _WIDEST) & (abs(size) <= width)
+    inside = (abs(tolerance) <= _WIDEST) & (abs(size) <= width)
     return inside | (band.is_shared & (abs(size - tolerance) <= _ADJACENT * abs(tolerance)))
 
 
@@ -69,8 +77,9 @@ def spikes(origin: jax.Array, sides: jax.Array, least: jax.Array) -> tuple[jax.A
     is_settled = abs(mean[1:] - mean[:-1]) < _AGREEMENT * gap
     # Across a kink, the rise would not shrink with the reach.
     floor = _CONTINUOUS * (1 + abs(origin))
-    is_smooth = half_rise[1:] <= half_rise[:-1] / 4 + _AGREEMENT * gap + floor
+    shrinks = np.sqrt(REACHES[1:] / REACHES[:-1]).astype(origin.dtype).reshape(-1, 1, 1, 1)
+    is_smooth = half_rise[1:] <= shrinks * half_rise[:-1] + _AGREEMENT * gap + floor
     found = (is_settled & jnp.cumprod(is_smooth, axis=1).astype(bool))[:, 1:] & (gap[:, 1:] > least)
     found = found.any(axis=1)
-    is_continuous = gap[:, 0] <= abs(mean[:-1, 0] - origin[0]) / 4 + floor[0]
+    is_continuous = gap[:, 0] <= shrinks[:, 0] * abs(mean[:-1, 0] - origin[0]) + floor[0]
     return found.any(axis=0), (found & is_continuous).any(axis=0)

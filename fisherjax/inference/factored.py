@@ -20,9 +20,9 @@ class Factored(NamedTuple):
     unusable: Any  # (n,): all are NaN
 
     @classmethod
-    def from_matrix(cls, covariance: Array) -> "Factored":
+    def from_matrix(cls, covariance: Any) -> "Factored":
         """Returns a covariance that is already formed, with its `inf` and NaN."""
-        variances = diagonal(np.asarray(covariance))
+        variances = np.asarray(diagonal(covariance))
         inner = np.where(np.isfinite(covariance), covariance, 0)
         return cls(None, inner, np.isinf(variances), np.isnan(variances))
 

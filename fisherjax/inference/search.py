@@ -143,7 +143,7 @@ def _best_on_host(
 
 
 @jit()
-def _best_traced(objective: Objective, starts: jax.Array, box: Box, effort: Effort) -> Outcome:
+def _best_traced(objective: Objective, starts: Array, box: Box, effort: Effort) -> Outcome:
     """Returns the least minimum, or else the end of the first start."""
     ends = each(lambda start: minimise(objective, start, box, effort), starts)
     is_answer = ends.converged | (ends.status == Status.NO_DERIVATIVE)

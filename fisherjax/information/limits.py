@@ -9,8 +9,8 @@ from fisherjax.arrays import Array, PyTree
 from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.errors import FisherError
 
-_STEPS = 2.0 ** -np.arange(3, 24)  # in standard errors of one observation
-_TERMS = 3  # of Richardson's extrapolation, which leave an error in the sixth power of the step
+_STEPS = 2.0 ** -np.arange(1, 24)  # in standard errors of one observation
+_TERMS = 4  # of Richardson's extrapolation, which leave an error in the eighth power of the step
 _SETTLED, _ACCEPTED = 1e-9, 1e-6  # relative changes between two extrapolations
 _WORSE = 100  # times the least change so far, at which rounding error has taken over
 
@@ -20,7 +20,8 @@ def at_or_around(compute: Callable[[Array], PyTree], theta: Array) -> PyTree:
     try:
         return compute(theta)
     except SpecialCase as case:
-        if (limit := _limit(lambda t, case=case: compute(theta + t * case.direction))) is None:
+        direction = case.direction
+        if (limit := _limit(lambda t: compute(theta + t * direction))) is None:
             raise
         return limit
 

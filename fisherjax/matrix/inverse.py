@@ -111,7 +111,7 @@ def unit_scale(matrix: Any) -> Any:
 def rank_scale(matrix: Any, rounding: float, doubt: Doubt | None) -> Any:
     """`unit_scale`, lowered until the floor of the matrix is within the tolerance for its rank."""
     floor = 0 if doubt is None else frozen(doubt.floor)
-    return _inverse_roots(abs(diagonal(matrix)) + floor / (ROUNDINGS * rounding))
+    return _inverse_roots(namespace(matrix).abs(diagonal(matrix)) + floor / (ROUNDINGS * rounding))
 
 
 def _inverse_roots(sizes: Any) -> Any:

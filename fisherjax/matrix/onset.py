@@ -40,7 +40,7 @@ def nan_along(rise: Array, matrix: Array) -> Array:
 
 
 def zeros_unless_rising(
-    matrix: jax.Array, onset: jax.Array, projector: jax.Array, involved: jax.Array, tolerance: float
+    matrix: Array, onset: jax.Array, projector: jax.Array, involved: jax.Array, tolerance: float
 ) -> jax.Array:
     """Returns zeros like `matrix`, whose derivative is NaN along a change that may raise its rank.
 

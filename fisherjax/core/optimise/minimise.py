@@ -71,7 +71,7 @@ def on_host(objective: Objective, watch: Watch | None) -> Objective:
 
 
 @jit()
-def _compiled(objective: Objective, start: jax.Array, box: Box, effort: Effort) -> Outcome:
+def _compiled(objective: Objective, start: Array, box: Box, effort: Effort) -> Outcome:
     search = with_full_products(_search)
     if not on_cpu():
         return search(objective, start, box, effort)

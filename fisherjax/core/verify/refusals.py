@@ -108,7 +108,8 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
     if not problem.likelihood.bands:
         return DerivativeError(message, rows)
     # What the branches around a special case share may be singular at it.
-    line = Line(problem.theta, [], parameters * np.maximum(abs(problem.theta), 1))
+    theta = np.asarray(problem.theta)
+    line = Line(theta, [], parameters * np.maximum(abs(theta), 1))
     return SpecialCase(message, rows, np.asarray(line.direction))
 
 

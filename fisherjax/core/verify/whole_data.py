@@ -9,6 +9,7 @@ from fisherjax.engine.primitives import COMPARISONS, LOOKUPS, MOVES, SUMS
 from fisherjax.engine.program import Op, Var
 from fisherjax.errors import ModelError
 
+_TOTALS = "reduce_sum", "reduce_prod", "dot_general"
 _SCALINGS = SUMS | MOVES | {"mul", "div", "poison"}
 # How a row chooses among others, as for a risk set, or places the nodes of an integral.
 _CHOICES = COMPARISONS | LOOKUPS | {"max", "min", "mul"}
@@ -48,12 +49,15 @@ def _sums_all_rows(likelihood: Likelihood, n: int) -> bool:
         if not operands or n in result.shape or not meets_response:
             return False
         linear = program.downstream([result], lambda later, _: later.name in _SCALINGS)
-        return likelihood.value in linear or _is_sum_of_squares(likelihood, op, *operands)
+        is_product = op.name == "reduce_prod"  # of densities
+        return likelihood.value in linear or is_product or _is_norm(likelihood, op, *operands)
 
-    return any(is_total(op) for op in program.ops if op.name in ("reduce_sum", "dot_general"))
+    return any(is_total(op) for op in program.ops if op.name in _TOTALS)
 
 
-def _is_sum_of_squares(likelihood: Likelihood, total: Op, terms: Var, *_: Var) -> bool:
-    """Whose logarithm is the likelihood with the variance concentrated out."""
-    square = likelihood.program.made_by(terms, "square", "integer_pow")
-    return square is not None or (total.name == "dot_general" and len(set(total.inputs)) == 1)
+def _is_norm(likelihood: Likelihood, total: Op, terms: Var, *_: Var) -> bool:
+    """Whether `total` adds up the squares or the sizes of residuals, whatever is made of that."""
+    op = likelihood.program.producer.get(terms, total)
+    products = (each for each in (op, total) if each.name in ("mul", "dot_general"))
+    is_square = any(len(set(each.inputs)) == 1 for each in products)
+    return is_square or op.name in ("square", "integer_pow", "abs")

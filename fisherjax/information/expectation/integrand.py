@@ -29,6 +29,7 @@ from fisherjax.integration.moments import Moments, integrate, typical
 from fisherjax.integration.supports import Support
 from fisherjax.models.calling import one_value
 from fisherjax.models.model import Model
+from fisherjax.parameters import laid_out
 from fisherjax.precision import widened
 
 _MOST_AXES = 3  # of a y that must show them
@@ -232,8 +233,9 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
 
 
 def _shapes_of_y(given: Given) -> list[tuple[int, ...]]:
-    """Returns those to try: axes of 1, which broadcast, and the leading axes of a row of x."""
+    """Returns those to try: axes of 1, which broadcast, and the leading axes of what is given."""
     rows = [leaf.shape[1:] for leaf in given.data.arrays]
+    rows += [jnp.shape(leaf) for leaf in laid_out(given.params)[0]]
     leading = (shape[:rank] for shape in rows for rank in range(1, len(shape) + 1))
     return list(dict.fromkeys([*((1,) * rank for rank in range(_MOST_AXES + 1)), *leading]))
 
