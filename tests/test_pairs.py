@@ -19,7 +19,7 @@ from fisherjax import design, geometry
 
 X, Y = np.array([0.2, 0.9, 1.4, 2.0]), np.array([1.0, 0, 3, 5])
 FACTORS, SHARES = np.array([1, 1.2]), np.array([1, 0.5])
-STEP = 1e-3
+STEP = 2.0**-9
 
 
 def mean(p, x):
@@ -87,7 +87,10 @@ def by_loop(f):
 
 
 def by_differences(f):
-    return lambda t: (f(t + STEP) - f(t - STEP)) / (2 * STEP)
+    def central(t, step):
+        return (f(t + step) - f(t - step)) / (2 * step)
+
+    return lambda t: (4 * central(t, STEP) - central(t, 2 * STEP)) / 3
 
 
 WAYS = {
@@ -114,4 +117,4 @@ def test_a_pair_of_transformations(outer, inner, f):
         with jax.debug_nans(True):
             want = second_plain(first_plain(lambda t: direct(f, t)))(0.7)
         got = second(first(f))(jnp.float64(0.7))
-    assert got == pytest.approx(want, rel=1e-4)
+    assert got == pytest.approx(want, rel=1e-6)
