@@ -103,6 +103,14 @@ FUNCTIONS = criteria, forecasts, information, sums, integral, fit
 PAIRS = [("grad", "vmap"), *(pair for pair in product(WAYS, WAYS) if pair != ("grad", "vmap"))]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def unoptimised():
+    """These cases test how transformations compose, and most of their time is compilation."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @cache
 def direct(f, t):
     return float(f(jnp.float64(t)))
