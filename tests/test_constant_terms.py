@@ -150,6 +150,10 @@ def test_gradients_in_a_design_with_a_zero():
     slopes = jax.grad(lambda t: fj.expected(model, 2.0, t).matrix[0, 0])(np.array([0.0, 1]))
     assert np.isnan(slopes[0]) and np.isclose(slopes[1], 1 / 8)
 
+    model = fj.gaussian(lambda p, t: p[0] * jnp.sqrt(4 + p[1] * t), 1.0)  # which is smooth at t = 0
+    slopes = jax.grad(lambda t: fj.expected(model, [3.0, 1], t).matrix[0, 1])(np.array([0.0, 1]))
+    close(slopes, [1.5, 1.5])
+
     def information(sites):
         def matern(p):
             r = jnp.sqrt((((sites[:, None] - sites) / p) ** 2).sum(-1))

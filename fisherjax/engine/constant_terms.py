@@ -19,7 +19,14 @@ from fisherjax.arrays import unequal_shares
 from fisherjax.engine.jacobians import without_derivative
 from fisherjax.engine.primitives import INCOMPLETE, LOOKUPS, MOVES
 from fisherjax.engine.program import Op, Program, Var
-from fisherjax.engine.singularities import CHOICES, Singularities, is_relu, may_cancel
+from fisherjax.engine.singularities import (
+    CHOICES,
+    CRITICAL_VALUES,
+    Singularities,
+    critical_operand,
+    is_relu,
+    may_cancel,
+)
 
 type Mask = Var | bool  # which entries of a value, or all or none of them
 
@@ -40,9 +47,12 @@ def hold_constant_terms(
     if not (singular := set(filter(found.is_singular, program.ops))):
         return program
     writer = _Writer(program, found, set(data))
+    special = {"dot_general": writer.hold_product, "logsumexp_impl": writer.hold_log_sum}
     for op in program.ops:
-        write = {"dot_general": writer.hold_product, "logsumexp_impl": writer.hold_log_sum}
-        (write.get(op.name, writer.hold_around) if op in singular else writer.ops.append)(op)
+        if op in singular:
+            special.get(op.name, writer.hold_around)(op)
+        else:
+            writer.ops.append(op)
     return replace(program, ops=tuple(writer.ops))
 
 
@@ -62,7 +72,7 @@ class _Writer:
         """Reverse mode needs the operands held, and forward mode the result."""
         (result,) = op.outputs
         at_finite = self.found.is_singular_at_finite(op)
-        mask = self.pinned(result) if at_finite else self._any(map(self.infinite, op.inputs))
+        mask = self._any([*map(self.infinite, op.inputs), at_finite and self._critical(op)])
         if isinstance(mask, bool):
             self.ops.append(op)
             return
@@ -115,6 +125,12 @@ class _Writer:
             return False
         is_pinned = self.pinned(var) if var in self.found.after_poles else True
         return self._all([self._entrywise("pinned", jnp.isinf, var), is_pinned])
+
+    def _critical(self, op: Op) -> Mask:
+        """Returns the pinned entries where `op` is singular. The design may move the others."""
+        var, points = critical_operand(op), CRITICAL_VALUES[op.name]
+        at_point = self._entrywise("pinned", lambda v: reduce(or_, (v == p for p in points)), var)
+        return self._all([at_point, self.pinned(var)])
 
     def _zero(self, var: Var) -> Mask:
         if var not in self.found.zero:

@@ -24,10 +24,19 @@ _TAME = SUMS | MOVES | CHOICES | {
     *("abs", "sign", "logistic", "tanh", "erf", "erfc", "ndtr", "sqrt", "rsqrt", "log", "log1p"),
     "confine",
 }  # fmt: skip
-_ROOTS = {"sqrt", "cbrt", "pow", "atan2"}  # finite at 0, unlike their slopes
-_ENDS = {"asin", "acos", "acosh", *INCOMPLETE}  # likewise, at other points
-_POLES_AT_ZERO = {"log", "log2", "rsqrt", "pow", "div", "integer_pow", "xlogy"}
-_OTHER_POLES = {"log1p", "xlog1py", "logit", "atanh", "erf_inv"}
+# The values of the critical operand at which the slope is not finite. At a pole, nor is the result.
+_POLES = {
+    **dict.fromkeys(("log", "log2", "rsqrt", "pow", "div", "integer_pow", "xlogy"), (0,)),
+    **dict.fromkeys(("log1p", "xlog1py"), (-1,)),
+    **dict.fromkeys(("atanh", "erf_inv"), (-1, 1)),
+    "logit": (0, 1),
+}
+_ENDS = {
+    **dict.fromkeys(("sqrt", "cbrt", "pow", "igamma", "igammac"), (0,)),
+    **dict.fromkeys(("asin", "acos", "acosh"), (-1, 1)),
+    "regularized_incomplete_beta": (0, 1),
+}
+CRITICAL_VALUES = _POLES | _ENDS
 _UNDERSTOOD = ELEMENTWISE | MOVES | LOOKUPS | SUMS | {
     *("dot_general", "reduce_max", "reduce_min", "logsumexp_impl"),
 }  # fmt: skip
@@ -47,7 +56,7 @@ class Singularities:
     @staticmethod
     def of(program: Program, parameters: Iterable[Var], infinite: Iterable[Var]) -> "Singularities":
         active = program.active(parameters)
-        poles = (op for op in program.ops if not active.isdisjoint(_at_pole(op)))
+        poles = (op for op in program.ops if _has_pole(op) and critical_operand(op) in active)
         after_poles = program.downstream(op.outputs[0] for op in poles)
         found = Singularities(active, set(), set(), set(infinite), after_poles, set())
         for var in program.consumers.keys() - program.producer.keys() - active:
@@ -95,17 +104,18 @@ class Singularities:
             or (by_zero and not self.zero.isdisjoint(numbers))
         )
 
-    def _may_reach_pole(self, op: Op) -> bool:
-        return not (self.zero if op.name in _POLES_AT_ZERO else self.constant).isdisjoint(
-            _at_pole(op)
+    def _may_be_critical(self, op: Op) -> bool:
+        return critical_operand(op) in (
+            self.zero if CRITICAL_VALUES[op.name] == (0,) else self.constant
         )
+
+    def _may_reach_pole(self, op: Op) -> bool:
+        return _has_pole(op) and self._may_be_critical(op)
 
     def is_singular_at_finite(self, op: Op) -> bool:
         """Whether finite operands that the data fix may leave `op` without a derivative."""
-        if op.name in _ENDS:
-            return op.inputs[-1] in self.constant
-        if op.name in _ROOTS and op.inputs[0] in self.zero:
-            return True
+        if op.name in _ENDS and not _is_polynomial(op):
+            return self._may_be_critical(op)
         return self._may_reach_pole(op) and op.outputs[0] in self.absorbed
 
     def is_singular(self, op: Op) -> bool:
@@ -148,11 +158,17 @@ def _divisors(op: Op) -> tuple[Var, ...]:
     return op.inputs if op.name == "integer_pow" and op.params["y"] < 0 else ()
 
 
-def _at_pole(op: Op) -> tuple[Var, ...]:
-    """Returns the operand at some finite value of which `op` is infinite, if there is one."""
-    if op.name in ("div", "integer_pow"):
-        return _divisors(op)
-    if op.name == "pow":
-        exponent = op.inputs[1].constant
-        return () if isinstance(exponent, np.ndarray) and (exponent > 0).all() else op.inputs[:1]
-    return op.inputs[-1:] if op.name in _POLES_AT_ZERO | _OTHER_POLES else ()
+def critical_operand(op: Op) -> Var:
+    """Returns the operand to which `CRITICAL_VALUES` refers."""
+    return op.inputs[0 if op.name == "pow" else -1]
+
+
+def _has_pole(op: Op) -> bool:
+    if op.name == "pow" and isinstance(exponent := op.inputs[1].constant, np.ndarray):
+        return bool((exponent < 0).any())
+    return op.name in _POLES and (op.name != "integer_pow" or op.params["y"] < 0)
+
+
+def _is_polynomial(op: Op) -> bool:
+    exponent = op.inputs[1].constant if op.name == "pow" else None
+    return isinstance(exponent, np.ndarray) and bool((exponent == abs(exponent).round()).all())
