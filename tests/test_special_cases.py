@@ -44,6 +44,7 @@ SPELLINGS = [
     lambda k, t: jax.lax.cond(abs(k) < 1e-3, lambda: t, lambda: general(k, t)),
     lambda k, t: jnp.where(abs(k) < 8e-3, t, general(k, t)),
     lambda k, t: jnp.where(k > 0, general(k, t), jnp.where(k < 0, general(k, t), t)),
+    lambda k, t: jnp.where(jnp.sign(k).astype(int) == 0, t, general(k, t)),
     lambda k, t: general(jnp.where(abs(k) < 1e-9, 1e-9, k), t),
     lambda k, t: jnp.where(abs(k) < 1e-3, series(k, t), general(k, t)),
 ]

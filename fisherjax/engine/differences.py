@@ -12,14 +12,12 @@ from fisherjax.arrays import PyTree, namespace
 from fisherjax.compiling import jit_if_traced
 from fisherjax.engine.job import Chunk
 from fisherjax.engine.passes import Pass
-from fisherjax.engine.primitives import COMPARISONS
 from fisherjax.engine.program import Op
 from fisherjax.engine.special_cases import REACHES, spikes
-from fisherjax.engine.ties import are_simple
+from fisherjax.engine.ties import ties
 
 # Multiples of the usual step. Both signs, since at a kink only one side can agree.
 _STEPS = (1, -1, 1e-2, -1e-2, 1e2, -1e2, 1e-4, -1e-4, 1e4, -1e4, 1e-6, 1e5, 1e7)
-_SWITCHES = COMPARISONS | {"max", "min", "sign"}
 
 
 class Line(NamedTuple):
@@ -82,7 +80,8 @@ class Differences(Pass):
         usual, reaches = 2.0 ** round(np.log2(eps) / 3), np.outer(REACHES, [1, -1])
         steps = jnp.array([0, *reaches.flat, *(usual * np.array(_STEPS))], self.dtype)
         first_short = 1 + reaches.size
-        after_origin = jnp.where(self._may_be_special(line, chunk), 1, first_short)
+        is_near = self._may_be_special(line, chunk)
+        after_origin = jnp.where(is_near.any(), 1, first_short)
 
         def jet(t: jax.Array, row: list[Any]) -> jax.Array:
             f = self.likelihood.near(line.theta, row, line.consts)
@@ -126,13 +125,12 @@ class Differences(Pass):
         judged, size, floor = sizes(kept[0])
         sides = kept[1:].reshape(*reaches.shape, *shape)
         spiked, is_special = spikes(kept[0], sides, rtol * size + floor)
+        judged &= is_near[:, None]
         return doubtful.any(axis=0) | (spiked & judged), is_special & judged
 
-    def _may_be_special(self, line: Line, chunk: Chunk) -> Any:
-        """Whether to look on both sides. What a loop hides is looked for in the first chunk."""
-        likelihood = self.likelihood
-        if are_simple(likelihood.suspects):
-            doubtful = partial(likelihood.doubtful, line.theta)
-            each = jax.vmap(lambda row: doubtful(*row, *line.consts)[0], axis_size=len(chunk.mask))
-            return each(chunk.rows.data).any()
-        return (chunk.start == 0) & any(op.names & _SWITCHES for op in likelihood.suspects)
+    def _may_be_special(self, line: Line, chunk: Chunk) -> jax.Array:
+        """Returns the rows in which to look on both sides. Many kinks can mimic a special case."""
+        likelihood, n = self.likelihood, len(chunk.mask)
+        is_inside = partial(ties(likelihood.program, (), likelihood.bands), line.theta)
+        each = jax.vmap(lambda row: is_inside(*row, *line.consts)[0], axis_size=n)
+        return each(chunk.rows.data) | any("band" in op.contains for op in likelihood.suspects)

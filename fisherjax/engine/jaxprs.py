@@ -17,6 +17,7 @@ from jax.scipy.special import betaln
 from fisherjax.engine.primitives import (
     COMPARISONS,
     ELEMENTWISE,
+    MARKS,
     SMOOTH_FUNCTIONS,
     SMOOTH_RULES,
 )
@@ -374,5 +375,5 @@ def rewrite_bodies(
     params = {**op.params, _BODIES[op.name]: bodies}
     run = partial(_bind, op.eqn, params, True, op.outputs)
     return dataclasses.replace(
-        op, run=run, params=params, contains=op.contains | (added & {"outside", "abs"})
+        op, run=run, params=params, contains=op.contains | (added & {"outside", *MARKS})
     )

@@ -57,8 +57,11 @@ SMOOTH = (
     )
 )
 
+# What only the analysis of a loop's body can show, and the loop then `contains`.
+MARKS = _names("root_of_square band")
+
 # These have all derivatives too, but only piece by piece.
-PIECEWISE = _names(
+PIECEWISE = MARKS | _names(
     "abs max min sign clamp reduce_max reduce_min lt le gt ge eq ne and or not floor ceil round "
     "stop_gradient"
 )

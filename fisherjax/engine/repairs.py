@@ -21,6 +21,7 @@ from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import Range, nan_outside, range_of
 from fisherjax.engine.rules import RULES
 from fisherjax.engine.single_precision import decide_narrowly, narrow_values
+from fisherjax.engine.special_cases import bands
 from fisherjax.engine.spectra import with_traces
 
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
@@ -76,6 +77,8 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
         return guard(repair(body, inside, dtype, in_loop=True), body.inputs)
 
     def repaired(op: Op) -> Op:
+        if in_loop and bands(program, [op], moving, tainted):
+            op = dataclasses.replace(op, contains=frozenset({"band"}))
         if op.name in ("max", "min") and op.outputs[0] in active:
             operands = sorted(op.inputs, key=lambda var: (var not in active, age.get(var, 0)))
             run = partial(_extreme, op.name == "max")
@@ -92,7 +95,7 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
         if op.name in RULES and op.outputs[0].dtype.kind == "f":
             return dataclasses.replace(op, run=lambda *operands: [RULES[op.name](*operands)])
         if in_loop and is_root_of_square(program, op, residuals):
-            return dataclasses.replace(op, contains=frozenset({"abs"}))  # for the loop to show
+            return dataclasses.replace(op, contains=frozenset({"root_of_square"}))
         if _is_square(op) and (size := program.made_by(op.inputs[0], "abs")):
             return Op("square", _modulus_squared, size.inputs, op.outputs)
         if op.name == "convert_element_type" and op.outputs[0].inexact:

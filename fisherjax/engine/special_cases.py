@@ -36,14 +36,17 @@ class Band(NamedTuple):
 def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[Var]) -> list[Band]:
     """Returns the `switches` that may mark out a special case."""
     found = []
-    for op in (op for op in switches if op.name in ("eq", "ne")):
-        size, other = sorted(op.inputs, key=lambda var: var not in active)
-        found += [Band(size, other, op.outputs[0] not in rows, True)] * (size.dtype.kind == "f")
+    for op in (op for op in switches if op.name in ("eq", "ne", "sign")):
+        zero = Var((), op.inputs[0].dtype, np.zeros((), op.inputs[0].dtype))
+        size, other, *_ = sorted([*op.inputs, zero], key=lambda var: var not in active)
+        if size in active and size is not other and size.dtype.kind == "f":
+            found.append(Band(size, other, op.outputs[0] not in rows, is_exact=True))
     for op in (op for op in switches if op.name in ("lt", "le", "gt", "ge", "max", "min")):
         for size, tolerance in (op.inputs, op.inputs[::-1]):
             is_size, is_shared = bool(program.made_by(size, *_SIZES)), size not in rows
             is_threshold = op.name not in ("max", "min") and is_shared and tolerance not in rows
-            if size in active and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
+            moves = size in active and size.dtype.kind == "f"
+            if moves and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
                 found.append(Band(size, tolerance, is_shared))
     return found
 

@@ -31,17 +31,13 @@ def ties(program: Program, suspects: Sequence[Op], bands: Sequence[Band]) -> Pro
     That is always, if a suspect is anything but a simple switch.
     """
     verdict = Var((), np.dtype(bool))
-    if are_simple(suspects):
+    if all(op.name in _ON_BOUNDARY for op in suspects):
         operands = [*(op.inputs for op in suspects), *(band[:2] for band in bands)]
         inputs = tuple(var for each in operands for var in each)
         test = Op("ties", partial(_any_tie, suspects, bands), inputs, (verdict,))
     else:
         test = Op("ties", lambda: [jnp.asarray(True)], (), (verdict,))
     return Program(program.inputs, (*program.ops, test), (verdict,))
-
-
-def are_simple(suspects: Sequence[Op]) -> bool:
-    return all(op.name in _ON_BOUNDARY for op in suspects)
 
 
 def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: Any) -> list[jax.Array]:
