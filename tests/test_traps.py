@@ -105,8 +105,8 @@ def test_a_special_case_that_is_flat():
     def box_cox(power, y):
         return -(jnp.where(power == 0, jnp.log(y), (y**power - 1) / power) ** 2)
 
-    with pytest.raises(fj.DerivativeError, match="changes branch"):
-        fj.scores(box_cox, 0.0, [2.0, 3.0])
+    close(fj.scores(box_cox, 0.0, [2.0, 3.0])[:, 0], -(np.log([2, 3]) ** 3), 1e-7)
+    assert np.isnan(jax.jit(lambda power: fj.scores(box_cox, power, [2.0, 3.0]))(0.0)).all()
 
 
 def test_a_solver_that_stops_before_its_derivative_has_converged():

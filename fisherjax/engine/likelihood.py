@@ -135,7 +135,7 @@ def is_root_of_square(program: Program, op: Op, residuals: set[Var]) -> bool:
     """Whether `op` is a root of one square among the `residuals`, as `sqrt(r**2 / v)` is."""
     if op.name not in ("sqrt", "pow") or (base := op.inputs[0]) not in residuals:
         return False
-    while step := program.made_by(base, "reduce_sum", "reshape", "mul", "div"):
+    while step := program.made_by(base, "reduce_sum", "reshape", "mul", "div", "hold"):
         varying = [var for var in step.inputs if var in residuals]
         if len(varying) != 1 or varying[0].size != base.size:
             break

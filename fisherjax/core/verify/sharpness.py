@@ -22,7 +22,7 @@ _REACH = 2  # standard errors, over which the Hessian should predict the gradien
 _FARTHER = 4  # times that reach
 _SUSPECT = 0.3  # the share of that prediction that is missing when all parameters move
 _LEFT = 1 / 3  # the share that is left on both sides of one parameter, below which it is refused
-_SCALINGS = frozenset({"mul", "div", "neg", "convert_element_type", "reshape", "squeeze"})
+_SCALINGS = frozenset({"mul", "div", "neg", "hold", "convert_element_type", "reshape", "squeeze"})
 _POWERS = _SCALINGS | {"square", "integer_pow", "add"}
 _BENDS = COMPARISONS | {"abs", "max", "min", "clamp", "logaddexp", "cosh", "tanh"}
 
