@@ -115,7 +115,9 @@ def _search(objective: Objective, start: Array, box: Box, effort: Effort) -> Out
         has_time = (now.count < effort.restarts) & (
             (now.agreeing < _AGREEING) | has_lost_a_part(now.best, box)
         )
-        has_time &= now.steps < _STEPS * effort.steps
+        # A failure may be reported for lack of steps, but not an answer that one path alone gave.
+        is_lone_answer = (now.best.converged | now.best.levels_off) & (now.count < _AGREEING)
+        has_time &= (now.steps < _STEPS * effort.steps) | is_lone_answer
         return is_due | (has_time & is_doubtful(objective, now.best, start, box, effort))
 
     return loop(
