@@ -1,9 +1,11 @@
 """A narrow switch to a limit, evaluated inside it. The right answers come from series."""
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.ode import odeint
 from jax.scipy import stats
 from oracle import cases, close
 
@@ -59,6 +61,36 @@ def test_the_limit_from_both_sides(curve):
     arguments = np.array([0, 2.0]), np.sin(T), T
     want = fj.observed(regression(series), *arguments).matrix
     close(fj.observed(regression(curve), *arguments).matrix, want, 1e-6)
+
+
+def by_diffrax(field):
+    term, saved = diffrax.ODETerm(field), diffrax.SaveAt(ts=T)
+    control = diffrax.PIDController(1e-10, 1e-10)
+    options = {"saveat": saved, "stepsize_controller": control}
+    return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0.0, T[-1], 0.1, 0.0, **options).ys
+
+
+def by_a_rule(k, t):
+    ruled = jax.custom_jvp(growth)
+    ruled.defjvp(lambda at, steps: jax.jvp(growth, at, steps))
+    return ruled(k, t)
+
+
+def exact(k, t):
+    return jnp.where(k == 0, t, general(jnp.where(k == 0, 1, k), t))
+
+
+SEALED = [  # and the slope of each in k
+    (lambda k: by_a_rule(k, T), T**2 / 2),
+    (lambda k: by_diffrax(lambda t, *_: exact(k, t)), T**3 / 6),
+    (lambda k: odeint(lambda _, t: with_safe_divisor(k, t), 0.0, np.r_[0, T])[1:], T**3 / 6),
+]
+
+
+@pytest.mark.parametrize(("curve", "slope"), cases(SEALED, quick=1))
+def test_a_special_case_inside_a_rule_or_a_solver(curve, slope):
+    model = fj.gaussian(lambda k, _: curve(k), 1.0)
+    close(fj.expected(model, 0.0, np.zeros(1)).matrix, [[slope @ slope]], 1e-5)
 
 
 def test_a_transformation_and_a_jump_are_refused():

@@ -342,6 +342,13 @@ def _bind(
     return [cast(value, var.dtype) for value, var in zip(results, outputs, strict=True)]
 
 
+def is_sealed(op: Op) -> bool:
+    """Whether `op` is a box that `rewrite_bodies` leaves shut, and not a function of JAX's own."""
+    if op.eqn is None or jax_function(op.eqn):
+        return False
+    return op.name not in _BODIES or _is_foreign(op.eqn)
+
+
 def rewrite_bodies(
     op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var], dict[Var, Var]], Program]
 ) -> Op:

@@ -21,7 +21,7 @@ from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import Range, nan_outside, range_of
 from fisherjax.engine.rules import RULES
 from fisherjax.engine.single_precision import decide_narrowly, narrow_values
-from fisherjax.engine.special_cases import bands
+from fisherjax.engine.special_cases import bands, with_hidden_bands
 from fisherjax.engine.spectra import with_traces
 
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
@@ -100,7 +100,7 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
             return Op("square", _modulus_squared, size.inputs, op.outputs)
         if op.name == "convert_element_type" and op.outputs[0].inexact:
             return _without_overflow(program, op)
-        return rewrite_bodies(op, dtype, repair_body)
+        return rewrite_bodies(with_hidden_bands(op), dtype, repair_body)
 
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
     rewritten = with_traces(with_zero_weights(rewritten, dtype), active)

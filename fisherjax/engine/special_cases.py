@@ -5,12 +5,17 @@ both sides, which agree with each other.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
+from fisherjax.engine.jaxprs import is_sealed, nested
+from fisherjax.engine.primitives import COMPARISONS
 from fisherjax.engine.program import Op, Program, Var
 
 # In standard errors of one observation. Each pair of neighbours is one attempt.
@@ -20,6 +25,7 @@ _CANCELS = 1e-3  # nearer than this to the special case, the general formula has
 _ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
 _SIZES = "abs", "square", "integer_pow"
+_SOLVERS = frozenset({"jax", "diffrax", "equinox", "lineax", "optimistix"})  # as folders
 _AGREEMENT = 0.1  # the change between two reaches, as a share of the gap to the point itself
 _CONTINUOUS = 1e-6  # the relative gap in the value that a limit may leave
 
@@ -49,6 +55,37 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
             if moves and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
                 found.append(Band(size, tolerance, is_shared))
     return found
+
+
+def with_hidden_bands(op: Op) -> Op:
+    """Returns a solver or a custom rule, marked if a special case may lie inside it."""
+    if is_sealed(op) and any(map(_holds_band, nested(op.params))):
+        return replace(op, contains=op.contains | {"band"})
+    return op
+
+
+def _holds_band(jaxpr: Any) -> bool:
+    """Whether it compares a size with something, or its user tests two floats for equality."""
+    sizes = {var for eqn in jaxpr.eqns if eqn.primitive.name in _SIZES for var in eqn.outvars}
+
+    def is_band(eqn: Any) -> bool:
+        if eqn.primitive.name not in COMPARISONS or eqn.invars[0].aval.dtype.kind != "f":
+            return any(map(_holds_band, nested(eqn.params)))
+        if eqn.primitive.name in ("eq", "ne"):
+            a, b = eqn.invars
+            tests_finiteness = a is b or (isinstance(b, Literal) and np.isinf(b.val).any())
+            return not (tests_finiteness or _is_from_solver(eqn))
+        return any(not isinstance(atom, Literal) and atom in sizes for atom in eqn.invars)
+
+    return any(map(is_band, jaxpr.eqns))
+
+
+def _is_from_solver(eqn: Any) -> bool:
+    """Whether `eqn` is a library's own control of its steps, and not a part of the model."""
+    frames = traceback.frames if (traceback := eqn.source_info.traceback) else ()
+    paths = (Path(frame.file_name).parts for frame in frames)
+    author = next((parts for parts in paths if "_src" not in parts), ())
+    return not _SOLVERS.isdisjoint(author[-4:-1])
 
 
 def _may_be_narrow(tolerance: Var, is_size: bool) -> bool:
