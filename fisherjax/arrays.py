@@ -174,6 +174,11 @@ def _numbers(array: np.ndarray) -> Any:
     return np.asarray(array, dtype=native)
 
 
+def golden_shares(steps: Any) -> Any:
+    """Returns a share between 0 and 1 for each of `steps`, spread evenly and with no period."""
+    return steps * ((5**0.5 - 1) / 2) % 1
+
+
 def unequal_shares(count: int) -> np.ndarray:
     """Returns factors near 1, so that steps taken together neither cancel nor keep a symmetry."""
     return 1 + np.cos(np.arange(count) ** 1.5) / 3

@@ -16,6 +16,7 @@ from fisherjax.arrays import (
     PyTree,
     Unusable,
     as_arrays,
+    golden_shares,
     is_traced,
     leaf_name,
     on_host,
@@ -24,7 +25,6 @@ from fisherjax.devices import fetched, shards_of, take_rows
 from fisherjax.errors import DataError, listing, name_rows
 
 _SCANNED = 1 << 16  # numbers of a matrix
-_GOLDEN = (5**0.5 - 1) / 2
 _CHEAP = 1 << 16  # numbers, which take less time than starting a program does
 _SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096
 
@@ -193,7 +193,7 @@ def scattered(count: int, n: Any) -> Any:
     Multiples of the golden ratio place it there, and fall in step with no period of the data.
     """
     edges = np.arange(count + 1) * n // max(count, 1)
-    return edges[:-1] + (np.arange(count) * _GOLDEN % 1 * (edges[1:] - edges[:-1])).astype(int)
+    return edges[:-1] + (golden_shares(np.arange(count)) * (edges[1:] - edges[:-1])).astype(int)
 
 
 def rounded_count(n: int, work: float = 0) -> int:

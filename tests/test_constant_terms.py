@@ -34,6 +34,15 @@ RESPONSES = {
 }
 
 
+def test_a_held_term_in_independent_entries():
+    def weibull(scale, y, _):
+        z = jnp.where(y > 0, y / scale, 0)
+        return jnp.log(1.5 / scale) + 0.5 * jnp.log(z) - z**1.5
+
+    model = fj.Model(weibull, fj.support.independent(fj.support.positive))
+    close(fj.expected(model, P, np.zeros(1)).matrix, np.diag((1.5 / P) ** 2), 1e-7)
+
+
 @pytest.mark.parametrize("name", RESPONSES)
 def test_a_dose_of_zero(name):
     share, y = RESPONSES[name], np.array([0.3, 1, 2, -0.2, 1.5])

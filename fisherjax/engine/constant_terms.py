@@ -60,6 +60,10 @@ def _held(value: Any, mask: Any) -> jax.Array:
     return jnp.where(mask, jax.lax.stop_gradient(value), value)
 
 
+def _without_inf(value: Any) -> jax.Array:
+    return jnp.where(jnp.isinf(value), 0, value)
+
+
 class _Writer:
     """Writes the new operations. A mask is computed only when one of them needs it."""
 
@@ -100,7 +104,7 @@ class _Writer:
             self.ops.append(op)
             return
         inputs, fixed = list(op.inputs), op.inputs[place]
-        inputs[place] = self._entrywise("hold", lambda v: jnp.where(jnp.isinf(v), 0, v), fixed)
+        inputs[place] = self._entrywise("arithmetic", _without_inf, fixed)
         finite, whole = _like(op.outputs[0]), _like(op.outputs[0])
 
         def run(*operands: Any) -> list[jax.Array]:
@@ -144,7 +148,7 @@ class _Writer:
         if op.name == "dot_general":
             return self._product(op)
         if op.name == "logsumexp_impl":
-            logs = self._entrywise("hold", jnp.log, self._moving(op.inputs[0]))
+            logs = self._entrywise("arithmetic", jnp.log, self._moving(op.inputs[0]))
             self.ops.append(
                 replace(op, inputs=(logs, *op.inputs[1:]), outputs=(raw := _like(result),))
             )
@@ -214,11 +218,16 @@ class _Writer:
 
     def _indicator(self, like: Var, mask: Mask) -> Var:
         """Returns a value of that type, which is 0 under `mask` and 1 elsewhere."""
+        flags, one = _as_var(mask), Var((), like.dtype, np.ones((), like.dtype))
+        few = self._entrywise("arithmetic", lambda one, flags: jnp.where(flags, 0, one), one, flags)
+        rank, indicator = len(like.shape), _like(like)
+        axes = tuple(range(rank - len(few.shape), rank))
+        params: dict[str, Any] = {"shape": like.shape, "broadcast_dimensions": axes}
 
-        def run(flags: Any) -> list[jax.Array]:
-            return [jnp.where(flags, 0, jnp.ones(like.shape, like.dtype))]
+        def spread(value: Any) -> list[jax.Array]:
+            return [jax.lax.broadcast_in_dim(value, **params)]
 
-        self.ops.append(Op("broadcast_mask", run, (_as_var(mask),), (indicator := _like(like),)))
+        self.ops.append(Op("broadcast_in_dim", spread, (few,), (indicator,), params))
         return indicator
 
     def _hold(self, var: Var, mask: Var) -> Var:
@@ -257,9 +266,7 @@ class _Writer:
         def factors(var: Var) -> list[Var]:
             if step := self.program.made_by(var, *_SCALINGS):
                 return [found for each in step.inputs for found in factors(each)]
-            source = var
-            while move := self.program.made_by(source, *MOVES):
-                source = move.inputs[0]
+            source = self.program.origin(var, *MOVES)
             return [var] if source in self.data and source.inexact else []
 
         return factors(op.inputs[0]) if op.name in ("pow", *_RECIPROCAL_ROOTS) else []

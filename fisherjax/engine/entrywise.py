@@ -17,7 +17,7 @@ from fisherjax.errors import ModelError
 
 ENTRYWISE = ELEMENTWISE | COMPARISONS | {
     *("and", "or", "not", "xor", "floor", "ceil", "round", "rem", "is_finite", "stop_gradient"),
-    *("bessel_i0e", "bessel_i1e", "regularized_incomplete_beta", "outside", "poison", "pick"),
+    *("outside", "poison", "pick"),
 }  # fmt: skip
 
 _ALONG_AXES: dict[str, Any] = {

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from fisherjax.arrays import PyTree
 from fisherjax.engine.differences import Differences
 from fisherjax.engine.job import Chunk
-from fisherjax.engine.passes import Arguments, Pass, Rows, write_rows
+from fisherjax.engine.passes import Arguments, Pass, RowGradients, Rows, write_rows
 from fisherjax.engine.program import Op
 
 
@@ -24,13 +24,10 @@ class Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Faults(Pass):
+class Faults(RowGradients):
     @property
     def checks(self) -> list[Op]:
         return [op for op in self.likelihood.program.ops if op.name == "outside"]
-
-    def chunk_rows(self, alone: bool) -> int:
-        return max(1, min(super().chunk_rows(alone), (1 << 20) // self.likelihood.theta.size))
 
     def flags(self, arguments: Arguments, chunk: Chunk) -> Found:
         return jax.vmap(partial(self._row, arguments), axis_size=len(chunk.mask))(*chunk.rows)

@@ -7,7 +7,7 @@ is the same rule applied to a moment of the logarithm.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, reduce
 from operator import itemgetter
 from typing import Any
 
@@ -117,10 +117,15 @@ def _log_kernel(a: Array, x: Array) -> Array:
     c = a + _SHIFT
     steps = jnp.arange(1, _SHIFT, dtype=a.dtype).reshape(-1, *[1] * a.ndim)
     shifted = jnp.log((a[None] + steps) / c[None]).sum(axis=0)
-    stirling = jnp.polyval(jnp.array(_STIRLING, a.dtype), (1 / c) ** 2) / c
     is_low = x < c / 2
     log = jnp.where(is_low, jnp.log(x / c), jnp.log1p(jnp.where(is_low, 0, (x - c) / c)))
-    return (a - 1) * log - (x - c) + shifted - stirling - math.log(math.tau) / 2 - 1.5 * jnp.log(c)
+    rest = stirling(c) + math.log(math.tau) / 2 + 1.5 * jnp.log(c)
+    return (a - 1) * log - (x - c) + shifted - rest
+
+
+def stirling(z: Array) -> Array:
+    """Returns the remainder of Stirling's formula for log Γ(z), where z is 10 or more."""
+    return reduce(lambda total, term: total * (1 / z) ** 2 + term, _STIRLING, jnp.zeros_like(z)) / z
 
 
 def _integral(log_ratio: Function, *at: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.engine.branches import guard
 from fisherjax.engine.finiteness import faultiness
 from fisherjax.engine.modes import Modes, choose_modes
-from fisherjax.engine.primitives import PIECEWISE, SMOOTH, SUMS
+from fisherjax.engine.primitives import PIECEWISE, SMOOTH, SPREADS, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.reversal import reversible
 from fisherjax.engine.special_cases import Band, bands
@@ -135,7 +135,7 @@ def is_root_of_square(program: Program, op: Op, residuals: set[Var]) -> bool:
     """Whether `op` is a root of one square among the `residuals`, as `sqrt(r**2 / v)` is."""
     if op.name not in ("sqrt", "pow") or (base := op.inputs[0]) not in residuals:
         return False
-    while step := program.made_by(base, "reduce_sum", "reshape", "mul", "div", "hold"):
+    while step := program.made_by(base, "reduce_sum", "reshape", "mul", "div"):
         varying = [var for var in step.inputs if var in residuals]
         if len(varying) != 1 or varying[0].size != base.size:
             break
@@ -166,9 +166,8 @@ def is_guard(program: Program, op: Op) -> bool:
     """Whether `op` chooses between a value and a constant that is not finite."""
 
     def is_failure(var: Var) -> bool:
-        while move := program.made_by(var, "broadcast_in_dim", "convert_element_type"):
-            var = move.inputs[0]
-        return var.constant is not None and not np.isfinite(var.constant).any()
+        constant = program.origin(var, *SPREADS).constant
+        return constant is not None and not np.isfinite(constant).any()
 
     return op.name == "select_n" and any(map(is_failure, op.inputs[1:]))
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from fisherjax.engine.jaxprs import flatten
+from fisherjax.engine.primitives import SPREADS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.reversal import moves
 from fisherjax.settings import lenient
@@ -37,8 +38,7 @@ def _masked_term(program: Program, product: Op) -> tuple[Var, Var, Var] | None:
     """Returns a, shift and b, if `product` is exp(where(b != 0, a, -inf) - shift) * b."""
 
     def source(var: Var) -> Var:
-        move = program.made_by(var, "broadcast_in_dim", "transpose", "convert_element_type")
-        return source(move.inputs[0]) if move else var
+        return program.origin(var, *SPREADS, "transpose")
 
     def equals(var: Var, number: float) -> bool:
         return source(var).constant is not None and bool(np.all(source(var).constant == number))

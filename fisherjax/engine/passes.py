@@ -15,6 +15,8 @@ from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.modes import Modes
 from fisherjax.engine.sizes import chunk_shape, row_work
 
+_GRADIENTS = 1 << 20  # numbers, over all rows of a chunk
+
 
 class Rows(NamedTuple):
     data: list[Any]
@@ -76,6 +78,13 @@ class Pass:
 
     def finish(self, shared: PyTree, state: PyTree) -> PyTree:
         return state
+
+
+class RowGradients(Pass):
+    """A pass that holds a whole gradient for each row of a chunk."""
+
+    def chunk_rows(self, alone: bool) -> int:
+        return max(1, min(super().chunk_rows(alone), _GRADIENTS // self.likelihood.theta.size))
 
 
 def counted(job: Pass, arguments: Arguments, chunk: Chunk, traced_weights: bool) -> Rows:

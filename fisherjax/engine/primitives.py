@@ -10,6 +10,7 @@ MOVES = _names(
     "reshape squeeze expand_dims slice transpose broadcast_in_dim concatenate stack unstack "
     "split rev pad copy convert_element_type"
 )
+SPREADS = _names("broadcast_in_dim convert_element_type")
 LOOKUPS = _names("dynamic_slice gather")
 SUMS = _names("add add_any sub neg reduce_sum cumsum")
 

@@ -87,9 +87,20 @@ class Program:
         return found
 
     def made_by(self, var: Var, *names: str) -> Op | None:
-        """The operation that computes `var`, if it has one of these names."""
+        """Returns the operation that computes `var`, if it has one of these names.
+
+        It looks past a `hold`, which keeps the value of its first operand.
+        """
         op = self.producer.get(var)
-        return op if op is not None and op.name in names else None
+        if op is None or op.name in names:
+            return op
+        return self.made_by(op.inputs[0], *names) if op.name == "hold" else None
+
+    def origin(self, var: Var, *moves: str) -> Var:
+        """Returns the value from which a chain of such `moves` made `var`."""
+        while move := self.made_by(var, *moves):
+            var = move.inputs[0]
+        return var
 
     def downstream(
         self, sources: Iterable[Var], passes: Callable[[Op, Var], bool] = lambda op, var: True

@@ -46,7 +46,7 @@ def range_of(program: Program, var: Var, depth: int = _DEPTH) -> Range:
         return Range()
     if op.name in _KNOWN or (op.name == "integer_pow" and op.params["y"] % 2 == 0):
         return _KNOWN.get(op.name, _KNOWN["square"])
-    operands = {"select_n": op.inputs[1:], **dict.fromkeys(LOOKUPS, op.inputs[:1])}
+    operands = {"select_n": op.inputs[1:], **dict.fromkeys((*LOOKUPS, "hold"), op.inputs[:1])}
     parts = [range_of(program, v, depth - 1) for v in operands.get(op.name, op.inputs)]
     if op.name in MOVES or op.name in operands or op.name == "confine":
         return Range(min(part.lo for part in parts), max(part.hi for part in parts))

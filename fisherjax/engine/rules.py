@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from fisherjax.engine import incomplete
+from fisherjax.engine.incomplete import stirling
 from fisherjax.settings import lenient
 
 
@@ -70,11 +71,6 @@ def _log_ndtr_change(z: jax.Array, dz: jax.Array) -> jax.Array:
 
 def _betaln(a: jax.Array, b: jax.Array) -> jax.Array:
     """By Stirling's series, in far fewer operations than JAX's."""
-
-    def stirling(z: jax.Array) -> jax.Array:
-        terms = 1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360
-        return _polynomial(1 / z**2, *terms) / z
-
     a, b = jnp.minimum(a, b), jnp.maximum(a, b)
     far = a * (1 - jnp.log(b)) - (a + b - 0.5) * jnp.log1p(a / b) + stirling(b) - stirling(a + b)
     near = special.gammaln(b) - special.gammaln(a + b)

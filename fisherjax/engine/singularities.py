@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fisherjax.engine.primitives import ELEMENTWISE, INCOMPLETE, LOOKUPS, MOVES, SUMS
+from fisherjax.engine.primitives import ELEMENTWISE, INCOMPLETE, LOOKUPS, MOVES, POLES, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.ranges import range_of
 
@@ -26,8 +26,8 @@ _TAME = SUMS | MOVES | CHOICES | {
 }  # fmt: skip
 # The values of the critical operand at which the slope is not finite. At a pole, nor is the result.
 _POLES = {
-    **dict.fromkeys(("log", "log2", "rsqrt", "pow", "div", "integer_pow", "xlogy"), (0,)),
-    **dict.fromkeys(("log1p", "xlog1py"), (-1,)),
+    **{name: (pole,) for name, pole in POLES.items()},
+    **dict.fromkeys(("log2", "rsqrt", "pow", "div", "integer_pow"), (0,)),
     **dict.fromkeys(("atanh", "erf_inv"), (-1, 1)),
     "logit": (0, 1),
 }
@@ -140,15 +140,9 @@ def is_relu(op: Op) -> bool:
 
 def may_cancel(program: Program, op: Op) -> bool:
     """Whether `op` may subtract a value from itself, as on the diagonal of `u[:, None] - u`."""
-
-    def origin(var: Var) -> Op | None:
-        while move := program.made_by(var, *MOVES, *LOOKUPS):
-            var = move.inputs[0]
-        return program.producer.get(var)
-
     if op.name != "sub":
         return False
-    a, b = map(origin, op.inputs)
+    a, b = (program.producer.get(program.origin(var, *MOVES, *LOOKUPS)) for var in op.inputs)
     return a is not None and b is not None and a.name == b.name
 
 

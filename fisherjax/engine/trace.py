@@ -64,22 +64,23 @@ def trace(
     """
     dtype = np.dtype(theta.dtype)
 
-    def traced() -> tuple[Any, "_Family"]:
+    def traced() -> tuple[Any, dict[Any, Any], "_Family"]:
         with full_products(dtype):
             closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
         jaxpr, consts = opened(closed)
-        key: tuple[Any, ...] = structure(jaxpr, float_literals(jaxpr)), responses
+        literals = float_literals(jaxpr)
+        key: tuple[Any, ...] = structure(jaxpr, literals), responses
         if has_foreign_rules(jaxpr):
             # A derivative rule is traced later, and bakes in whatever it closes over.
-            key += (*map(_Identity, owners), fingerprint(consts), *float_literals(jaxpr))
-        return closed, _family(key)
+            key += (*map(_Identity, owners), fingerprint(consts), *literals)
+        return closed, literals, _family(key)
 
-    closed, family = traced()
+    closed, literals, family = traced()
     if _may_be_stale(opened(closed)[0], is_new=not family.members):
         with _UNCACHED(object()):
-            closed, family = traced()
+            closed, literals, family = traced()
     jaxpr, consts = opened(closed)
-    changing = family.changing(float_literals(jaxpr))
+    changing = family.changing(literals)
     consts, known = [*consts, *changing.values()], None
     if sources is not None:
         used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}

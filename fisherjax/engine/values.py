@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree
+from fisherjax.arrays import PyTree, golden_shares
 from fisherjax.engine.domain import beyond_poles
 from fisherjax.engine.jaxprs import rewrite_bodies
 from fisherjax.engine.job import Chunk
@@ -20,7 +20,6 @@ from fisherjax.engine.program import Op, Program, Var
 
 _EXACT = MOVES | LOOKUPS | PIECEWISE | {"neg", "select_n", "confine"}
 _ROUNDINGS = 16  # the most by which the result of an operation is shrunk
-_GOLDEN = (5**0.5 - 1) / 2
 _LOG_SHAPE = 10  # about log Γ(z) / z, for a shape that is large enough to matter
 
 
@@ -74,7 +73,7 @@ def _with_other_rounding(likelihood: Likelihood) -> Program:
                 )
                 # Terms that cancel are often alike, and must not be shrunk alike.
                 seen[op.name] += 1
-                share = (seen[op.name] + len(seen) / 3) * _GOLDEN % 1
+                share = golden_shares(seen[op.name] + len(seen) / 3)
                 factor = 1 - (1 + _ROUNDINGS * share) * float(np.finfo(dtype).eps)
                 op = replace(op, run=partial(_shrunk, op, factor))
             ops.append(op)

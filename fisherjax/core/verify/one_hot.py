@@ -16,6 +16,7 @@ from fisherjax.core.problem import Problem, constant
 from fisherjax.engine.job import Chunk
 from fisherjax.engine.likelihood import Likelihood
 from fisherjax.engine.passes import Arguments, Pass
+from fisherjax.engine.primitives import SPREADS
 from fisherjax.engine.program import Var
 from fisherjax.errors import DataError
 
@@ -45,10 +46,8 @@ def _encodings(likelihood: Likelihood) -> tuple[tuple[Var, int], ...]:
     given = program.downstream([*likelihood.data, *likelihood.consts]) - likelihood.active
 
     def classes(var: Var) -> int:
-        while step := program.made_by(var, "broadcast_in_dim", "convert_element_type"):
-            var = step.inputs[0]
-        iota = program.made_by(var, "iota")
-        return var.shape[iota.params["dimension"]] if iota else 0
+        iota = program.made_by(program.origin(var, *SPREADS), "iota")
+        return iota.outputs[0].shape[iota.params["dimension"]] if iota else 0
 
     tests = (op.inputs for op in program.ops if op.name == "eq")
     pairs = (pair for operands in tests for pair in (operands, operands[::-1]))

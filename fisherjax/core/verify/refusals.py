@@ -113,12 +113,12 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
     return SpecialCase(message, rows, np.asarray(line.direction))
 
 
-def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
+def not_confirmed(problem: Problem, order: int, line: Line, is_special: bool) -> FisherError:
     job = Differences(problem.likelihood, order)
-    problem = problem.narrowed(lambda part: np.asarray(part.fold(job, line)).any())
+    problem = problem.narrowed(lambda part: _fails(part, job, line))
     place, rows = _where(problem, _locate(problem, job, line))
     suspected, moving = _suspected(problem, job, line)
-    if np.asarray(problem.fold(job, line))[1]:
+    if is_special:
         return SpecialCase(
             f"The derivative in {suspected} differs from that on both sides {place}. The point is "
             "in a narrow special case, as in jnp.where(abs(k) < 1e-8, limit, general), where the "
@@ -138,6 +138,10 @@ def not_confirmed(problem: Problem, order: int, line: Line) -> FisherError:
     )
 
 
+def _fails(problem: Problem, job: Differences, line: Line) -> bool:
+    return bool(np.asarray(problem.fold(job, line)).any())
+
+
 def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.ndarray]:
     """Returns the leaves of the parameters that fail when they alone move, and their entries."""
     names, scale = problem.layout.names, np.asarray(line.scale)
@@ -146,7 +150,7 @@ def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.
     failing = [
         label
         for label in labels[:32]
-        if np.asarray(problem.fold(job, line._replace(scale=scale * (owner == label)))).any()
+        if _fails(problem, job, line._replace(scale=scale * (owner == label)))
     ]
     return listing(failing or labels), np.isin(owner, failing or labels)
 

@@ -14,7 +14,7 @@ from fisherjax.devices import take_rows
 from fisherjax.engine.differences import Line, natural_scale
 from fisherjax.engine.job import Chunk
 from fisherjax.engine.likelihood import Likelihood, is_guard
-from fisherjax.engine.passes import Pass, Rows, write_rows
+from fisherjax.engine.passes import RowGradients, Rows, write_rows
 from fisherjax.engine.primitives import LOOKUPS
 from fisherjax.engine.switches import switches
 
@@ -59,13 +59,10 @@ def _kinks_vary(likelihood: Likelihood) -> bool:
 
 
 @dataclass(frozen=True)
-class _SquaredScores(Pass):
+class _SquaredScores(RowGradients):
     """Gives the squared length of the score of each of `n` rows, in units of the line's scale."""
 
     n: int
-
-    def chunk_rows(self, alone: bool) -> int:
-        return max(1, min(super().chunk_rows(alone), (1 << 20) // self.likelihood.theta.size))
 
     def start(self, line: Line) -> PyTree:
         return jnp.zeros(self.n, self.dtype)

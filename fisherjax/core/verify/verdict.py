@@ -119,8 +119,9 @@ def verify(
         if not direct:
             wrong = _any_unconfirmed(job, part.n, doubtful, line, part.rows)
             verdict = verdict._replace(sound=verdict.sound & ~wrong)
-        elif np.asarray(part.fold(job, line)).any():
-            return verdict._replace(sound=np.False_, error=not_confirmed(part, order, line))
+        elif (counts := np.asarray(part.fold(job, line))).any():
+            error = not_confirmed(part, order, line, is_special=bool(counts[1]))
+            return verdict._replace(sound=np.False_, error=error)
 
     if order == 1:
         return verdict
