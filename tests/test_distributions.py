@@ -20,6 +20,8 @@ from oracle import (
 
 import fisherjax as fj
 
+pytestmark = pytest.mark.distrax
+
 
 def dirichlet(*a):
     return np.diag(scipy.special.polygamma(1, a)) - scipy.special.polygamma(1, sum(a))

@@ -184,6 +184,7 @@ BERNOULLIS = [
 ]
 
 
+@pytest.mark.distrax
 @pytest.mark.parametrize("density", cases(BERNOULLIS, quick=3))
 def test_a_log_binomial_stays_below_one(density):
     y = (np.random.default_rng(0).random(200) < np.exp(-2 + 0.3 * X)).astype(int)
