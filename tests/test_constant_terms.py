@@ -98,15 +98,23 @@ def test_closed_over_bins_with_open_ends():
 def test_a_kernel_that_scales_its_sites_first():
     sites = np.array([[0, 0], [1, 0.5], [0.3, 2], [1, 0.5]])
 
-    def information(differences):
+    def norm(differences):
+        return jnp.linalg.norm(differences, axis=-1)
+
+    def expanded(u):
+        squares = (u * u).sum(axis=1)
+        return jnp.sqrt(jnp.clip(squares[:, None] + squares - 2 * u @ u.T, 0))
+
+    def information(distances):
         def cov(p):
-            r = jnp.linalg.norm(differences(p), axis=-1)
+            r = distances(p)
             return (1 + r) * jnp.exp(-r) + jnp.eye(4)
 
         return fj.expected(fj.gaussian(lambda p: jnp.zeros(4), cov=cov), P[:2]).matrix
 
-    want = information(lambda p: (sites[:, None] - sites + 1e-30) / p)
-    close(information(lambda p: (sites / p)[:, None] - sites / p), want)
+    want = information(lambda p: norm((sites[:, None] - sites + 1e-30) / p))
+    close(information(lambda p: norm((sites / p)[:, None] - sites / p)), want)
+    close(information(lambda p: expanded(sites / p)), want)
 
 
 def test_an_empty_nest_in_logs():

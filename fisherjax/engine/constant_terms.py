@@ -31,6 +31,7 @@ from fisherjax.engine.singularities import (
 type Mask = Var | bool  # which entries of a value, or all or none of them
 
 _NUDGE = 1e-3  # of the parameters, relative to their size
+_ROUNDINGS = 16  # of its terms, that are left in a sum which cancels
 _LINEAR = MOVES | {"reduce_sum", "cumsum", "reduce_max", "reduce_min"}
 _SCALINGS = "mul", "div", "convert_element_type"
 _RECIPROCAL_ROOTS = {"sqrt": 2, "cbrt": 3}
@@ -160,6 +161,9 @@ class _Writer:
             wins = jnp.greater if op.name == "max" else jnp.less
             for a, b in op.inputs, op.inputs[::-1]:
                 causes.append(self._all([self.pinned(a), self._entrywise("pinned", wins, a, b)]))
+                # |u|² + |v|² - 2 u·v on a diagonal is rounding error, which a floor of 0 cuts off.
+                if a not in self.found.active and self.program.made_by(b, "add", "sub"):
+                    causes.append(self._all([self._zero(a), self._always_zero(b)]))
         if may_cancel(self.program, op):
             causes.append(self._always_zero(result))
         if op.name not in CHOICES:
@@ -173,7 +177,8 @@ class _Writer:
         return self._any(causes)
 
     def _always_zero(self, var: Var) -> Var:
-        """Returns which entries are 0 here, and at other parameters as well."""
+        """Returns which entries of a sum are 0 here, and but for rounding at other parameters."""
+        term = self.program.producer[var].inputs[0]
         part = self.program.part(self.program.inputs, [var])
         part = part.part([each for each in part.inputs if each in part.consumers], [var])
 
@@ -181,13 +186,14 @@ class _Writer:
             steps = _NUDGE * unequal_shares(source.size).reshape(source.shape).astype(source.dtype)
             return value + steps * (abs(value) + _NUDGE)
 
-        def run(here: Any, *values: Any) -> list[jax.Array]:
+        def run(here: Any, size: Any, *values: Any) -> list[jax.Array]:
             pairs = zip(part.inputs, jax.lax.stop_gradient(values), strict=True)
             (there,) = part(*(nudged(v, at) if v in self.found.active else at for v, at in pairs))
-            return [(here == 0) & (there == 0)]
+            rounding = _ROUNDINGS * jnp.finfo(var.dtype).eps * abs(size)
+            return [(here == 0) & (abs(there) <= rounding)]
 
         mask = Var(var.shape, np.dtype(bool))
-        self.ops.append(Op("predicates", run, (var, *part.inputs), (mask,)))
+        self.ops.append(Op("predicates", run, (var, term, *part.inputs), (mask,)))
         return mask
 
     def _moved(self, op: Op, result: Var) -> Mask:
