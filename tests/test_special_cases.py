@@ -63,6 +63,28 @@ def test_the_limit_from_both_sides(curve):
     close(fj.observed(regression(curve), *arguments).matrix, want, 1e-6)
 
 
+UNGUARDED = [  # and the value of k
+    (lambda k, t: (jnp.exp((k + 1e-8) * t) - 1) / (k + 1e-8), 0.0),
+    (lambda k, t: (jnp.exp(t) ** k - 1) / k, -2e-16),
+    (lambda k, t: (jnp.exp((1 + k) * t) - jnp.exp(t)) / k / jnp.exp(t), 1e-7),
+    (lambda k, t: jnp.where(jnp.isnan(general(k, t)), t, general(k, t)), 0.0),
+]
+
+
+@pytest.mark.parametrize(("curve", "k"), cases(UNGUARDED, quick=2))
+def test_a_divisor_that_is_almost_zero(curve, k):
+    got, want = (fj.observed(regression(f), [k, 2.0], np.sin(T), T) for f in (curve, series))
+    close(got.matrix, want.matrix, 1e-6)
+
+
+def test_a_small_divisor_that_loses_no_digits():
+    def information(k):
+        return fj.observed(lambda k, t: -jnp.expm1(-k * t) / k, k, 1e6 * T).matrix
+
+    curvature = jax.hessian(lambda k: jnp.sum(jnp.expm1(-k * 1e6 * T) / k))(1e-6)
+    close(jax.jit(information)(1e-6), [[curvature]])
+
+
 def by_diffrax(field):
     term, saved = diffrax.ODETerm(field), diffrax.SaveAt(ts=T)
     control = diffrax.PIDController(1e-10, 1e-10)
@@ -76,6 +98,10 @@ def by_a_rule(k, t):
     return ruled(k, t)
 
 
+def between(k, t):
+    return jnp.where((k > -1e-6) & (k < 1e-6), t, general(k, t))
+
+
 def exact(k, t):
     return jnp.where(k == 0, t, general(jnp.where(k == 0, 1, k), t))
 
@@ -83,7 +109,7 @@ def exact(k, t):
 SEALED = [  # and the slope of each in k
     (lambda k: by_a_rule(k, T), T**2 / 2),
     (lambda k: by_diffrax(lambda t, *_: exact(k, t)), T**3 / 6),
-    (lambda k: odeint(lambda _, t: with_safe_divisor(k, t), 0.0, np.r_[0, T])[1:], T**3 / 6),
+    (lambda k: odeint(lambda _, t: between(k, t), 0.0, np.r_[0, T])[1:], T**3 / 6),
 ]
 
 

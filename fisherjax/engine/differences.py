@@ -133,4 +133,4 @@ class Differences(Pass):
         likelihood, n = self.likelihood, len(chunk.mask)
         is_inside = partial(ties(likelihood.program, (), likelihood.bands), line.theta)
         each = jax.vmap(lambda row: is_inside(*row, *line.consts)[0], axis_size=n)
-        return each(chunk.rows.data) | any("band" in op.contains for op in likelihood.suspects)
+        return each(chunk.rows.data) | likelihood.hides_bands

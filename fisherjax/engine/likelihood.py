@@ -14,7 +14,7 @@ from fisherjax.engine.modes import Modes, choose_modes
 from fisherjax.engine.primitives import PIECEWISE, SMOOTH, SPREADS, SUMS
 from fisherjax.engine.program import Op, Program, Var
 from fisherjax.engine.reversal import reversible
-from fisherjax.engine.special_cases import Band, bands
+from fisherjax.engine.special_cases import Band, bands, quotients
 from fisherjax.engine.ties import ties
 
 _KEEP_FAILURE = SUMS | {"reshape", "squeeze", "poison"}
@@ -103,9 +103,15 @@ class Likelihood:
 
     @cached_property
     def bands(self) -> list[Band]:
-        """The comparisons that may mark out a narrow special case."""
+        """The comparisons and the divisors that may mark out a narrow special case."""
         switches = [self.program.producer[op.outputs[0]] for op in self.suspects]
-        return bands(self.program, switches, self.active, self.per_row)
+        roles = self.active, self.per_row
+        return [*bands(self.program, switches, *roles), *quotients(self.program, *roles)]
+
+    @property
+    def hides_bands(self) -> bool:
+        """Whether there may be such a special case inside a loop, a solver or a custom rule."""
+        return any("band" in op.contains for op in self.suspects)
 
     def modes(self, order: int) -> Modes:
         """How to take `order` derivatives."""

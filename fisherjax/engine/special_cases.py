@@ -15,8 +15,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from fisherjax.engine.jaxprs import is_sealed, nested
-from fisherjax.engine.primitives import COMPARISONS
+from fisherjax.engine.primitives import COMPARISONS, MOVES, SPREADS, SUMS
 from fisherjax.engine.program import Op, Program, Var
+from fisherjax.engine.ranges import range_of
 
 # In standard errors of one observation. Each pair of neighbours is one attempt.
 REACHES = 2.0 ** np.array([-2, -3, -4, -7, -10, -13])
@@ -25,6 +26,8 @@ _CANCELS = 1e-3  # nearer than this to the special case, the general formula has
 _ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
 _SIZES = "abs", "square", "integer_pow"
+_LINEAR = MOVES | SUMS | {"mul", "hold", "max", "select_n"}  # piece by piece
+_FUNCTIONS = {"exp", "exp2", "expm1", "log1p", "pow", "sin", "sinh", "tan", "tanh", "atan"}
 _SOLVERS = frozenset({"jax", "diffrax", "equinox", "lineax", "optimistix"})  # as folders
 _AGREEMENT = 0.1  # the change between two reaches, as a share of the gap to the point itself
 _CONTINUOUS = 1e-6  # the relative gap in the value that a limit may leave
@@ -43,8 +46,8 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
     """Returns the `switches` that may mark out a special case."""
     found = []
     for op in (op for op in switches if op.name in ("eq", "ne", "sign")):
-        zero = Var((), op.inputs[0].dtype, np.zeros((), op.inputs[0].dtype))
-        size, other, *_ = sorted([*op.inputs, zero], key=lambda var: var not in active)
+        operands = [*op.inputs, _zero_like(op.inputs[0])]
+        size, other, *_ = sorted(operands, key=lambda var: var not in active)
         if size in active and size is not other and size.dtype.kind == "f":
             found.append(Band(size, other, op.outputs[0] not in rows, is_exact=True))
     for op in (op for op in switches if op.name in ("lt", "le", "gt", "ge", "max", "min")):
@@ -57,6 +60,46 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
     return found
 
 
+def quotients(program: Program, active: set[Var], rows: set[Var]) -> list[Band]:
+    """Returns the divisors whose 0 may be a special case with no switch, as in `(x**k - 1) / k`.
+
+    Next to it, as with `k + 1e-8` for `k`, the derivatives are rounding error.
+    """
+    divisors = dict.fromkeys(op.inputs[1] for op in program.ops if op.name == "div")
+    return [
+        Band(var, _zero_like(var), is_shared=True, is_exact=True)
+        for var in divisors
+        if var in active and var not in rows and var.dtype.kind == "f"
+        if range_of(program, var).lo < 0 and _scales_an_argument(program, var, active)
+    ]
+
+
+def _scales_an_argument(program: Program, divisor: Var, active: set[Var]) -> bool:
+    """Whether `divisor` is also a factor inside a function, as it is of `z` in `log(1 + k * z)`."""
+
+    def terms(var: Var) -> list[Var]:
+        op = program.made_by(var, "add", "sub", "neg", *SPREADS)
+        return [var, *(v for v in op.inputs if v in active)] if op else [var]
+
+    def is_linear(op: Op, _: Var) -> bool:
+        return op.name in _LINEAR or (op.name == "div" and op.inputs[1] not in sources)
+
+    def is_function(op: Op) -> bool:
+        return op.name in _FUNCTIONS or bool(op.name == "log" and _is_sum(program, op.inputs[0]))
+
+    sources = set(terms(divisor))
+    multiples = program.downstream(sources, is_linear)
+    return any(is_function(op) for var in multiples for op in program.consumers.get(var, ()))
+
+
+def _is_sum(program: Program, var: Var) -> bool:
+    return program.made_by(var, "add", "sub", "max", "select_n") is not None
+
+
+def _zero_like(var: Var) -> Var:
+    return Var((), var.dtype, np.zeros((), var.dtype))
+
+
 def with_hidden_bands(op: Op) -> Op:
     """Returns a solver or a custom rule, marked if a special case may lie inside it."""
     if is_sealed(op) and any(map(_holds_band, nested(op.params))):
@@ -65,7 +108,7 @@ def with_hidden_bands(op: Op) -> Op:
 
 
 def _holds_band(jaxpr: Any) -> bool:
-    """Whether it compares a size with something, or its user tests two floats for equality."""
+    """Whether it compares a size, or its user compares a float with a tolerance or exactly."""
     sizes = {var for eqn in jaxpr.eqns if eqn.primitive.name in _SIZES for var in eqn.outvars}
 
     def is_band(eqn: Any) -> bool:
@@ -75,6 +118,9 @@ def _holds_band(jaxpr: Any) -> bool:
             a, b = eqn.invars
             tests_finiteness = a is b or (isinstance(b, Literal) and np.isinf(b.val).any())
             return not (tests_finiteness or _is_from_solver(eqn))
+        numbers = [atom.val for atom in eqn.invars if isinstance(atom, Literal)]
+        if any(0 < np.abs(number).max() <= _WIDEST for number in numbers):
+            return not _is_from_solver(eqn)
         return any(not isinstance(atom, Literal) and atom in sizes for atom in eqn.invars)
 
     return any(map(is_band, jaxpr.eqns))

@@ -105,7 +105,7 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
         "slogdet), an infinite bound, and overflow. To leave out a term, write "
         "jnp.where(condition, term, 0)."
     )
-    if not problem.likelihood.bands:
+    if not (problem.likelihood.bands or problem.likelihood.hides_bands):
         return DerivativeError(message, rows)
     # What the branches around a special case share may be singular at it.
     theta = np.asarray(problem.theta)
@@ -118,12 +118,16 @@ def not_confirmed(problem: Problem, order: int, line: Line, is_special: bool) ->
     problem = problem.narrowed(lambda part: _fails(part, job, line))
     place, rows = _where(problem, _locate(problem, job, line))
     suspected, moving = _suspected(problem, job, line)
+    if not problem.likelihood.suspects:
+        # Only a divisor can be at fault. The information that gave the scale is rounding error.
+        is_special, line = True, line._replace(scale=np.maximum(np.abs(problem.theta), 1))
     if is_special:
         return SpecialCase(
             f"The derivative in {suspected} differs from that on both sides {place}. The point is "
             "in a narrow special case, as in jnp.where(abs(k) < 1e-8, limit, general), where the "
             "function as written does not depend on k. Write the limit as a series in k, to second "
-            "order, or move a little way off.",
+            "order, or move a little way off. The same holds for a formula that divides by "
+            "k + 1e-8.",
             rows,
             np.asarray(line._replace(scale=line.scale * moving).direction),
         )
@@ -133,7 +137,8 @@ def not_confirmed(problem: Problem, order: int, line: Line, is_special: bool) ->
         f"of the log-likelihood {place}. It passes through {listing(names)}. Usual causes are a "
         "custom_jvp or custom_vjp rule that is wrong or stops a gradient (correct it), a point "
         "exactly where abs or where changes branch (move off it, or rewrite the function "
-        "smoothly), and a solver that stops early (tighten its tolerance).",
+        "smoothly), a formula such as (x**k - 1) / k at a k that is all but 0 (switch to a series "
+        "there), and a solver that stops early (tighten its tolerance).",
         rows,
     )
 

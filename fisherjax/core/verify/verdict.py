@@ -105,10 +105,12 @@ def verify(
     sound = ~flags.refused & are_labels_right
     verdict = Verdict(matrix, information, none if absent is None else absent, sound, none, None)
 
-    compared = []
-    if problem.likelihood.suspects and (not direct or flags.doubtful):
+    compared, likelihood, is_doubtful = [], problem.likelihood, flags.doubtful
+    if not likelihood.suspects:  # a divisor that is next to 0 on a bound has a limit there
+        is_doubtful &= namespace(checked).all(checked)
+    if (likelihood.suspects or likelihood.bands) and (not direct or is_doubtful):
         few = problem if most_rows is None else _on(problem, sample(problem, most_rows))
-        compared.append((few, flags.doubtful))
+        compared.append((few, is_doubtful))
     if (has_own_rules and whole.likelihood.suspects) or (examples and whole.likelihood.bands):
         compared.append((replace(_on(whole, rows()), joint=True), np.True_))
     for part, doubtful in compared:
