@@ -107,7 +107,7 @@ def verify(
 
     compared, likelihood, is_doubtful = [], problem.likelihood, flags.doubtful
     if not likelihood.suspects:  # a divisor that is next to 0 on a bound has a limit there
-        is_doubtful &= namespace(checked).all(checked)
+        is_doubtful = is_doubtful & namespace(checked).all(checked)
     if (likelihood.suspects or likelihood.bands) and (not direct or is_doubtful):
         few = problem if most_rows is None else _on(problem, sample(problem, most_rows))
         compared.append((few, is_doubtful))
