@@ -85,6 +85,12 @@ def test_a_small_divisor_that_loses_no_digits():
     close(jax.jit(information)(1e-6), [[curvature]])
 
 
+def test_a_tiny_scale_is_no_special_case():
+    model = fj.gaussian(lambda p, t: p[0] * t, lambda p, t: p[1])
+    F = fj.observed(model, [1.0, 2.0**-44], T + 2.0**-44, T)
+    close(F.matrix[0, 0], T @ T * 2.0**88)
+
+
 def by_diffrax(field):
     term, saved = diffrax.ODETerm(field), diffrax.SaveAt(ts=T)
     control = diffrax.PIDController(1e-10, 1e-10)

@@ -84,16 +84,19 @@ def _scales_an_argument(program: Program, divisor: Var, active: set[Var]) -> boo
     def is_linear(op: Op, _: Var) -> bool:
         return op.name in _LINEAR or (op.name == "div" and op.inputs[1] not in sources)
 
-    def is_function(op: Op) -> bool:
-        return op.name in _FUNCTIONS or bool(op.name == "log" and _is_sum(program, op.inputs[0]))
+    def uses(values: set[Var]) -> set[str]:
+        """Returns the names of the operations that read them, unless only to feed a test."""
+        ops = (op for var in values for op in program.consumers.get(var, ()))
+        return {op.name for op in ops if is_differentiated(op.outputs[0])}
+
+    def is_differentiated(var: Var) -> bool:
+        return any(op.outputs[0] in active for op in program.consumers.get(var, ()))
 
     sources = set(terms(divisor))
     multiples = program.downstream(sources, is_linear)
-    return any(is_function(op) for var in multiples for op in program.consumers.get(var, ()))
-
-
-def _is_sum(program: Program, var: Var) -> bool:
-    return program.made_by(var, "add", "sub", "max", "select_n") is not None
+    # The logarithm of the divisor itself, as of a scale in a density, cancels nothing.
+    sums = (var for var in multiples - sources if program.made_by(var, "add", "sub"))
+    return bool(uses(multiples) & _FUNCTIONS) or "log" in uses(program.downstream(sums, is_linear))
 
 
 def _zero_like(var: Var) -> Var:
