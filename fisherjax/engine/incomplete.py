@@ -7,7 +7,7 @@ is the same rule applied to a moment of the logarithm.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -18,6 +18,7 @@ from jax import Array
 
 from fisherjax.arrays import PyTree
 from fisherjax.engine.reversal import moves
+from fisherjax.engine.series import stirling
 from fisherjax.settings import lenient
 
 Function = Callable[..., PyTree]
@@ -26,8 +27,7 @@ Function = Callable[..., PyTree]
 _RULES = {64: (36, 40.0), 32: (20, 22.0)}
 _OCTAVES = (-26, 6)  # of the length of that fall: from a shape of 1e18 to one of 0
 _BISECTIONS = 8  # find the length within 9%
-_SHIFT = 10  # from which `_STIRLING` gives log Γ to the last digit
-_STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_SHIFT = 10  # from which `stirling` gives log Γ to the last digit
 _PAST_MEAN = 0.2  # where the tails change places. At 0 a tiny shape would leave a long plateau
 
 
@@ -121,11 +121,6 @@ def _log_kernel(a: Array, x: Array) -> Array:
     log = jnp.where(is_low, jnp.log(x / c), jnp.log1p(jnp.where(is_low, 0, (x - c) / c)))
     rest = stirling(c) + math.log(math.tau) / 2 + 1.5 * jnp.log(c)
     return (a - 1) * log - (x - c) + shifted - rest
-
-
-def stirling(z: Array) -> Array:
-    """Returns the remainder of Stirling's formula for log Γ(z), where z is 10 or more."""
-    return reduce(lambda total, term: total * (1 / z) ** 2 + term, _STIRLING, jnp.zeros_like(z)) / z
 
 
 def _integral(log_ratio: Function, *at: Array) -> Array:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from fisherjax.engine import incomplete
-from fisherjax.engine.incomplete import stirling
+from fisherjax.engine.series import polynomial, stirling
 from fisherjax.settings import lenient
 
 
@@ -30,7 +29,7 @@ def _gap(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
     """With a series for log1p, which XLA would call for one number at a time on a CPU."""
     s = (lesser := _gap(a, b)[1]) / (2 + lesser)
-    return jnp.maximum(a, b) + s * _polynomial(s * s, *(2 / k for k in range(1, 33, 2)))
+    return jnp.maximum(a, b) + s * polynomial(s * s, *(2 / k for k in range(1, 33, 2)))
 
 
 def _logaddexp_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
@@ -43,7 +42,7 @@ def _normal_tail(z: jax.Array) -> tuple[jax.Array, ...]:
     """Whether Φ(z) is near underflow; then φ/Φ by its series; and else z within range, and Φ."""
     edge = -20 if z.dtype == jnp.float64 else -10
     far, near = jnp.where(z < edge, z, edge), jnp.where(z < edge, edge, jnp.where(z > 40, 40, z))
-    series = _polynomial((1 / far) ** 2, 1, -2, 10, -74, 706, -8162, 110410)
+    series = polynomial((1 / far) ** 2, 1, -2, 10, -74, 706, -8162, 110410)
     lesser = special.erfc(jnp.where(near < 0, -near, near) / math.sqrt(2)) / 2
     return (
         z < edge,
@@ -59,7 +58,7 @@ def _log_ndtr(z: jax.Array) -> jax.Array:
     is_far, ratio, _, lesser, cdf = _normal_tail(z)
     log = jnp.log(jnp.where(is_far, ratio * math.sqrt(2 * math.pi), cdf))
     log = jnp.where(
-        (z > 0) & (lesser < 1e-3), -lesser * _polynomial(lesser, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5), log
+        (z > 0) & (lesser < 1e-3), -lesser * polynomial(lesser, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5), log
     )
     return jnp.where(is_far, -(z**2) / 2 - log, log)
 
@@ -98,7 +97,7 @@ def _i1_over(z: jax.Array, scaled: bool) -> jax.Array:
     is_near = jnp.abs(z) < 1
     near, far = jnp.where(is_near, z, 0), jnp.where(is_near, 1, z)
     terms = (1 / (2 * math.factorial(k) * math.factorial(k + 1)) for k in range(11))
-    series = _polynomial(near * near / 4, *terms)
+    series = polynomial(near * near / 4, *terms)
     if scaled:
         return jnp.where(is_near, series * jnp.exp(-_side(z) * near), _i1e(far) / far)
     return jnp.where(is_near, series, _i1(far) / far)
@@ -112,10 +111,6 @@ _i0e: Callable[..., Any] = _with_rule(
 _i1e: Callable[..., Any] = _with_rule(
     special.i1e, lambda z, dz: (_i0e(z) - _side(z) * _i1e(z) - _i1_over(z, True)) * dz
 )
-
-
-def _polynomial(z: jax.Array, *coefficients: float) -> jax.Array:
-    return reduce(lambda total, c: c + total * z, reversed(coefficients), jnp.zeros_like(z))
 
 
 RULES: dict[str, Callable[..., Any]] = {
