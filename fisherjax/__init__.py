@@ -8,6 +8,7 @@ from types import ModuleType
 
 from fisherjax import design, geometry, support
 from fisherjax.batching import batch, failed
+from fisherjax.core.inputs.streams import stream
 from fisherjax.errors import (
     DataError,
     DerivativeError,
@@ -25,7 +26,7 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
-from fisherjax.inference.covariance import cluster, hac
+from fisherjax.inference.covariance.kinds import cluster, hac
 from fisherjax.inference.estimates import Derived
 from fisherjax.inference.fit import fit
 from fisherjax.inference.hypotheses import ChiSquared, lr_test, score_test, wald_test
@@ -40,7 +41,7 @@ from fisherjax.models.model import Model, joint
 from fisherjax.operators.building import operator
 from fisherjax.operators.natural import natural_gradient
 from fisherjax.operators.operator import Operator
-from fisherjax.streams import stream
+from fisherjax.pickles import _restore as _restore
 from fisherjax.validity.bias import bias
 from fisherjax.validity.calibration import Calibration, calibrate
 from fisherjax.validity.check import Check, check

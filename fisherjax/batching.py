@@ -11,23 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, Unusable, as_arrays, inside_jit, is_traced
-from fisherjax.blocks import aligned
-from fisherjax.compiling import jit
-from fisherjax.data import Unreadable
-from fisherjax.devices import cores, in_thread, lane_devices, on_cpu
-from fisherjax.engine.jaxprs import (
+from fisherjax.core.inputs.data import Unreadable
+from fisherjax.core.inputs.frames import Unusable, as_arrays
+from fisherjax.core.runtime.arrays import PyTree, aligned, inside_jit, is_traced
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.devices import cores, in_thread, lane_devices, on_cpu, require_room
+from fisherjax.core.runtime.precision import require_fitting
+from fisherjax.core.runtime.progress import progress_line
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.tracing.jaxprs import (
     evaluate,
     has_foreign_rules,
     largest_value,
     opened,
     structure,
 )
-from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError, ModelError, is_from_callback, listing
-from fisherjax.precision import require_fitting
-from fisherjax.progress import progress_line
-from fisherjax.settings import lenient
 
 _CACHED = 1 << 17  # numbers in the largest value of a group of items
 _STEPS = 16  # groups in one dispatch
@@ -73,7 +72,7 @@ def batch(
     steps = int(np.clip(n // (group * 4 * len(devices)), 1, _STEPS))
     found = [aligned((n, *shape.shape), shape.dtype) for shape in shapes]
     with progress_line("batch", progress, n) as show:
-        _Run(compiled, group, group * steps, items, found).on(devices, consts, show)
+        _Dispatch(compiled, group, group * steps, items, found).on(devices, consts, show)
     return jax.tree.unflatten(tree, jax.device_put(found))
 
 
@@ -156,7 +155,7 @@ def _compile(jaxpr: Any) -> Any:
     return run
 
 
-class _Run(NamedTuple):
+class _Dispatch(NamedTuple):
     compiled: Any
     group: int
     block: int  # items in one dispatch

@@ -9,7 +9,14 @@ Attributes:
 
 from math import inf
 
-from fisherjax.integration.supports import Support, finite, independent, integers, interval, union
+from fisherjax.core.integrate.supports import (
+    Support,
+    finite,
+    independent,
+    integers,
+    interval,
+    union,
+)
 
 real = interval(-inf, inf)
 positive = interval(0, inf)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from fisherjax.compiling import QUICK  # the import also switches JAX to 64 bits
+from fisherjax.core.runtime.compiling import QUICK
 
 
 def pytest_addoption(parser):

@@ -10,8 +10,8 @@ from jax.flatten_util import ravel_pytree
 from scipy.integrate import quad_vec
 
 import fisherjax as fj
-from fisherjax.engine.cut import cut_of
-from fisherjax.information.problem import bind
+from fisherjax.core.engine.cuts.cut import cut_of
+from fisherjax.information.given import bind
 
 
 def cases(values, quick):

@@ -7,9 +7,9 @@ import pytest
 from oracle import agrees, close, cut, logit, logit_data, logit_information
 
 import fisherjax as fj
-from fisherjax.engine import fold
-from fisherjax.engine.modes import Modes
-from fisherjax.engine.sizes import chunk_shape
+from fisherjax.core.engine import fold
+from fisherjax.core.engine.cuts.sizes import chunk_shape
+from fisherjax.core.tracing.modes import Modes
 
 
 @pytest.mark.parametrize("n", [1, 2040, 2041, 16_319, 16_320, 50_021, 700_001])

@@ -12,8 +12,8 @@ from jax.extend.backend import get_backend
 from oracle import close, logit, logit_data, logit_information
 
 import fisherjax as fj
-from fisherjax import compiling, devices, progress
-from fisherjax.engine import jacobians
+from fisherjax.core.engine.cuts import jacobians
+from fisherjax.core.runtime import compiling, devices, progress
 
 
 def test_new_numbers_of_rows_compile_nothing(compilations):

@@ -6,6 +6,7 @@ import re
 import runpy
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import fisherjax as fj
@@ -35,10 +36,26 @@ def imports():
 def test_imports_point_down_the_list_in_the_manual():
     table = (ROOT / "docs" / "architecture.md").read_text("utf-8").partition("\n## ")[0]
     rows = re.findall(r"(?m)^\| (`.*?) \|", table)
-    depth = {name: i for i, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    depths = {
+        "fisherjax." + name.strip("/").replace("/", "."): i
+        for i, row in enumerate(rows)
+        for name in re.findall(r"`([\w/]+)", row)
+    }
+
+    def depth(module):
+        return next(i for name, i in depths.items() if f"{module}.".startswith(f"{name}."))
+
     for module, targets in imports().items():
         for target in targets if module != "fisherjax" else ():
-            assert depth[module.split(".")[1]] <= depth[target.split(".")[1]], (module, target)
+            assert depth(module) <= depth(target), (module, target)
+
+
+def test_no_folder_is_crowded_and_no_class_name_has_two_meanings():
+    paths = [path for path in (ROOT / "fisherjax").rglob("*.py") if path.stem != "__init__"]
+    assert max(Counter(path.parent for path in paths).values()) <= 15
+    source = "".join(path.read_text("utf-8") for path in paths)
+    names = Counter(re.findall(r"(?m)^class (\w+)", source))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_modules_import_each_other():

@@ -8,7 +8,7 @@ from jax.scipy import stats
 from oracle import LINEAR, close, dense
 
 import fisherjax as fj
-from fisherjax.information.problem import bind
+from fisherjax.information.given import bind
 
 
 @pytest.mark.parametrize(

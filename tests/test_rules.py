@@ -11,8 +11,8 @@ import scipy.stats
 from jax.scipy import special, stats
 
 import fisherjax as fj
-from fisherjax.engine import incomplete
-from fisherjax.engine.rules import RULES
+from fisherjax.core.tracing.rewrites import incomplete
+from fisherjax.core.tracing.rewrites.rules import RULES
 
 
 def close(got, want, rtol=1e-9, atol=0):

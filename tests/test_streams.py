@@ -13,8 +13,8 @@ import pytest
 from oracle import close
 
 import fisherjax as fj
-from fisherjax.core.problem import Problem
-from fisherjax.engine import fold
+from fisherjax.core.engine import fold
+from fisherjax.core.engine.problem import Problem
 
 N, BETA = 6000, np.array([0.3, -0.5, 0.2])
 RNG = np.random.default_rng(0)

@@ -3,9 +3,9 @@
 from fisherjax.design.criteria import A, D, Ds, E, I, T, c
 from fisherjax.design.draws import average, worst_case
 from fisherjax.design.efficiency import efficiency
+from fisherjax.design.exact.rounding import apportion
 from fisherjax.design.optimize import optimize
 from fisherjax.design.result import Design
-from fisherjax.design.rounding import apportion
 from fisherjax.design.spaces import box
 
 __all__ = [

@@ -12,18 +12,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless, on_host
-from fisherjax.compiling import jit_if_traced
-from fisherjax.data import read, read_weights
-from fisherjax.engine.linalg import eigh
+from fisherjax.core.inputs.data import read, read_weights
+from fisherjax.core.inputs.names import selected
+from fisherjax.core.linalg.factorings import eigh
+from fisherjax.core.linalg.inverse import Inverse, diagonal, log_determinant
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless, on_host
+from fisherjax.core.runtime.compiling import jit_if_traced
+from fisherjax.core.runtime.settings import lenient, lenient_methods
+from fisherjax.core.tracing.booleans import seen_types
 from fisherjax.errors import DesignError
-from fisherjax.information.booleans import seen_types
 from fisherjax.matrix.delta import jacobian_at, undetermined
 from fisherjax.matrix.fisher import Fisher
-from fisherjax.matrix.inverse import Inverse, diagonal, log_determinant
 from fisherjax.models.calling import attempt
-from fisherjax.names import selected
-from fisherjax.settings import lenient, lenient_methods
 
 type Criterion = Callable[[Fisher], Any]
 
@@ -65,7 +65,7 @@ def T(F: Fisher) -> jax.Array:
 
 @lenient_methods
 @dataclass(frozen=True)
-class Subset:
+class Marginal:
     """-log det of the information on `names`, when the other parameters are unknown."""
 
     names: str | Sequence[str]
@@ -95,11 +95,11 @@ class Variance:
         return jacobian_at(self.fn, F._at).jacobian
 
 
-def Ds(names: str | Sequence[str]) -> Subset:
+def Ds(names: str | Sequence[str]) -> Marginal:
     """The loss `D` for these parameters alone. The others are unknown, and may stay so."""
     if isinstance(names, Fisher):
         raise DesignError("Ds makes a loss from names: call it as Ds(names)(F).")
-    return Subset(names)
+    return Marginal(names)
 
 
 def c(fn: Callable[[PyTree], PyTree]) -> Variance:

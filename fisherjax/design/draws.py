@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import PyTree, as_arrays, is_traced
-from fisherjax.data import read_weights
+from fisherjax.core.inputs.data import read_weights
+from fisherjax.core.inputs.frames import as_arrays
+from fisherjax.core.inputs.parameters import Layout, ravel
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.precision import working_dtype
 from fisherjax.errors import DesignError, ParameterError, listing
-from fisherjax.parameters import Layout, ravel
-from fisherjax.precision import working_dtype
 
 
 @dataclass(frozen=True, eq=False)

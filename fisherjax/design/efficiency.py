@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import PyTree
-from fisherjax.data import read_weights
+from fisherjax.core.inputs.data import read_weights
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.design.result import Design
 from fisherjax.design.source import as_source
 from fisherjax.design.spaces import Candidates, as_space
 from fisherjax.errors import DesignError, listing
-from fisherjax.settings import lenient
 
 
 @lenient

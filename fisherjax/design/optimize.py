@@ -7,32 +7,38 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree
-from fisherjax.design.approximate import TIGHT, Certificate, Report, approximate, own_certificate
-from fisherjax.design.constraint import as_constraint
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.progress import progress_line
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.design.approximate.search import (
+    TIGHT,
+    Certificate,
+    Report,
+    approximate,
+    own_certificate,
+)
+from fisherjax.design.constraints.constraint import as_constraint
+from fisherjax.design.constraints.starts import feasible_designs, reachable
 from fisherjax.design.criteria import Criterion, D
 from fisherjax.design.draws import as_draws
-from fisherjax.design.exact import MANY, exact, require_enough, too_few
-from fisherjax.design.exchange import Search
+from fisherjax.design.exact.exchange import Exchanger
+from fisherjax.design.exact.rounding import require_runs
+from fisherjax.design.exact.search import MANY, exact, require_enough, too_few
 from fisherjax.design.result import Design, conclude
-from fisherjax.design.rounding import require_runs
 from fisherjax.design.source import Source, as_source
-from fisherjax.design.spaces import Box, as_space
-from fisherjax.design.starts import feasible_designs, reachable
+from fisherjax.design.spaces import BoxSpace, as_space
 from fisherjax.design.study import Study, bind
 from fisherjax.errors import DesignError
-from fisherjax.information.expectation.simulation import key_bits
+from fisherjax.information.expectation.monte_carlo.simulation import key_bits
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.progress import progress_line
-from fisherjax.settings import lenient
 
 
 @lenient
 def optimize(
     model: ModelLike,
     params: PyTree,
-    space: Box | PyTree,
+    space: BoxSpace | PyTree,
     criterion: Criterion = D,
     *,
     runs: int | None = None,
@@ -79,7 +85,7 @@ def optimize(
     with progress_line("Searching", progress) as report, np.errstate(all="ignore"):
         starts = [] if condition is None else feasible_designs(condition, rng)
         sample = _sample(source)
-        if condition and isinstance(space, Box):
+        if condition and isinstance(space, BoxSpace):
             sample = reachable(condition, sample, starts, rng)
         study = bind(source, sample, criterion, existing, size)
         if runs is not None:
@@ -88,7 +94,7 @@ def optimize(
         def solve(study: Study, report: Report) -> tuple[Any, Any, Certificate | None]:
             if runs is None:
                 return approximate(study, report)
-            return _exact(Search(study, condition, rng), starts, report)
+            return _exact(Exchanger(study, condition, rng), starts, report)
 
         if source.draws.worst:
             study = _against_own_optima(study, solve, report)
@@ -105,16 +111,16 @@ def optimize(
 
 def _sample(source: Source) -> np.ndarray:
     space, rowwise = source.space, source.rowwise
-    if not isinstance(space, Box):
+    if not isinstance(space, BoxSpace):
         return np.arange(len(space.columns[0]))[:, None]
     count, p = source.draws.thetas.shape
     most = 300 if rowwise.simulated else 3000 if rowwise.costly else 16_000 // rowwise.rank
     return space.grid(max(int(most / max(1, count / 16) ** 0.75), 20 * p, 100))
 
 
-def _exact(search: Search, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
+def _exact(search: Exchanger, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
     study = search.study
-    confined = search.constraint is not None and isinstance(study.source.space, Box)
+    confined = search.constraint is not None and isinstance(study.source.space, BoxSpace)
     tight = study.runs > MANY and search.constraint is None
     guide = approximate(study, report, TIGHT if tight else 1e-3, climbs=not confined)
     points = exact(search, guide, starts, report)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fisherjax.arrays import PyTree
-from fisherjax.design.approximate import Certificate
-from fisherjax.design.exact import too_few
-from fisherjax.design.rounding import apportion, require_runs
-from fisherjax.design.spaces import Box, coordinates
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.design.approximate.search import Certificate
+from fisherjax.design.exact.rounding import apportion, require_runs
+from fisherjax.design.exact.search import too_few
+from fisherjax.design.spaces import BoxSpace, coordinates
 from fisherjax.design.study import Study
 from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher
@@ -77,9 +77,11 @@ class Design:
             title = f"Exact design of {runs:,} run{'s' * (runs > 1)}"
         names, values = coordinates(space, points)
         columns = dict(zip(names[:12], values.T, strict=False))
-        rows = [str(i) for i in (range(len(points)) if isinstance(space, Box) else points[:, 0])]
+        rows = [
+            str(i) for i in (range(len(points)) if isinstance(space, BoxSpace) else points[:, 0])
+        ]
         last = {"(runs)" if self._exact else "(weight)": counts}
-        first = "point" if isinstance(space, Box) else "candidate"
+        first = "point" if isinstance(space, BoxSpace) else "candidate"
         lines = [f"{title}, with loss {self.value:.8g}", table(rows, columns | last, first=first)]
         return "\n".join([*lines, self._verdict()])
 
@@ -88,7 +90,7 @@ class Design:
             return "There is no bound on its efficiency."
         source = self._study.source
         where = f"all {len(self._checked):,} candidates"
-        if isinstance(source.space, Box):
+        if isinstance(source.space, BoxSpace):
             where = (
                 f"{len(self._checked):,} points of the box: a grid, and the peaks climbed from it"
             )

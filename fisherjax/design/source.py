@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from fisherjax.data import scattered
+from fisherjax.core.inputs.data import scattered
+from fisherjax.core.runtime.devices import require_room
 from fisherjax.design.draws import Draws
-from fisherjax.design.spaces import Box, Space
-from fisherjax.engine.sizes import require_room
+from fisherjax.design.spaces import BoxSpace, Space
 from fisherjax.errors import DesignError, FisherError, ModelError, is_from_callback
 from fisherjax.information.expected import expected
-from fisherjax.information.problem import gather
+from fisherjax.information.given import gather
 from fisherjax.information.rowwise import Rowwise
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import Joint, Model
@@ -94,7 +94,7 @@ class Source:
         space, joint = self.space, isinstance(self.model, Joint)
         where = [] if self.draws.single else [f"draw {k}"]
         x, weights = space.x(points[:1]), None
-        if isinstance(space, Box):
+        if isinstance(space, BoxSpace):
             where.append(f"the point {space.describe(points[0])} of the box")
         elif joint:
             where.append(f"candidate {points[0, 0]}")

@@ -9,14 +9,15 @@ import jax
 import narwhals as nw
 import numpy as np
 
-from fisherjax.arrays import PyTree, Unusable, as_arrays, is_traced
-from fisherjax.data import Data, read
+from fisherjax.core.inputs.data import Data, read
+from fisherjax.core.inputs.frames import Unusable, as_arrays
+from fisherjax.core.inputs.parameters import Layout, ravel, split
+from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.errors import DesignError, listing
-from fisherjax.parameters import Layout, ravel, split
 
 
 @dataclass(frozen=True, eq=False)
-class Box:
+class BoxSpace:
     """From `box`."""
 
     lo: np.ndarray
@@ -127,10 +128,10 @@ class Candidates:
         return rng.integers(len(self.columns[0]), size=(*shape, 1))
 
 
-type Space = Box | Candidates
+type Space = BoxSpace | Candidates
 
 
-def box(lo: PyTree, hi: PyTree) -> Box:
+def box(lo: PyTree, hi: PyTree) -> BoxSpace:
     """Every point from `lo` to `hi`, ends included.
 
     Args:
@@ -156,7 +157,7 @@ def box(lo: PyTree, hi: PyTree) -> Box:
             "A box needs finite ends with lo <= hi, but "
             f"{listing([f'{layout.names[i]} runs from {lo[i]:g} to {hi[i]:g}' for i in bad])}."
         )
-    return Box(np.asarray(lo), np.asarray(hi), layout)
+    return BoxSpace(np.asarray(lo), np.asarray(hi), layout)
 
 
 def coordinates(space: Space, points: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -168,7 +169,7 @@ def coordinates(space: Space, points: np.ndarray) -> tuple[list[str], np.ndarray
 
 
 def as_space(space: Any) -> Space:
-    if isinstance(space, Box):
+    if isinstance(space, BoxSpace):
         return space
     if is_traced(space):
         raise DesignError("The search for a design runs outside jit, vmap and grad.")

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import is_traced
+from fisherjax.core.linalg.inverse import diagonal, square_root
+from fisherjax.core.runtime.arrays import is_traced
 from fisherjax.design.criteria import Criterion
-from fisherjax.design.custom import as_custom
 from fisherjax.design.draws import Draws
-from fisherjax.design.kiefer import as_kiefer
-from fisherjax.design.objective import Objective, Tangent
+from fisherjax.design.objectives.custom import as_custom
+from fisherjax.design.objectives.kiefer import as_kiefer
+from fisherjax.design.objectives.objective import LogEfficiency, Tangent
 from fisherjax.design.source import Source
 from fisherjax.design.spaces import Candidates
 from fisherjax.design.whitening import Whitening, whiten
 from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher, assembled, evaluated_at
-from fisherjax.matrix.inverse import diagonal, square_root
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Study:
     """Information is whitened and divided by the number of runs, so that weights sum to 1."""
 
     source: Source
-    objective: Objective
+    objective: LogEfficiency
     whitening: Whitening
     T: np.ndarray  # from the model's roots to whitened ones
     base: np.ndarray  # what every design has: existing information, and 1 where no point has any

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fisherjax.core.linalg.inverse import diagonal, invert, null_combinations
 from fisherjax.errors import DesignError, listing
-from fisherjax.matrix.inverse import diagonal, invert, null_combinations
 from fisherjax.matrix.table import combination
 
 _RANK = 1e-10  # the least singular value of roots with unit columns, over the largest

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax import support
-from fisherjax.arrays import PyTree, frozen
+from fisherjax.core.runtime.arrays import PyTree, frozen
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, ModelError
 from fisherjax.geometry.metric import two_points
 from fisherjax.information.expectation.closed_form import trace_parts
-from fisherjax.information.expectation.draws import as_key
-from fisherjax.information.expectation.integrand import bind_support
-from fisherjax.information.expectation.means import Tilt, mean_scores
-from fisherjax.information.expectation.simulation import require_key, split_key
-from fisherjax.information.problem import Given, gather
+from fisherjax.information.expectation.monte_carlo.draws import as_key
+from fisherjax.information.expectation.monte_carlo.simulation import require_key, split_key
+from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.information.expectation.quadrature.means import Tilt, mean_scores
+from fisherjax.information.given import Given, gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
-from fisherjax.settings import lenient
 
 OfRatio = Callable[[jax.Array], jax.Array]  # a function of log q(y) - log p(y)
 

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial import legendre
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.linalg.inverse import diagonal
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.minimise import minimise
 from fisherjax.core.optimise.objective import Effort, Expansion, Objective
 from fisherjax.core.optimise.outcome import Status, failure_at
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import FitError, ParameterError
 from fisherjax.geometry.metric import Field, metric, two_points
 from fisherjax.geometry.volumes import log_volume
-from fisherjax.matrix.inverse import diagonal
 from fisherjax.models.model import ModelLike
-from fisherjax.settings import lenient
 
 
 @lenient

@@ -7,16 +7,16 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree, inside_jit, is_traced
-from fisherjax.compiling import jit
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.program import total_size
-from fisherjax.engine.trace import trace
+from fisherjax.core.inputs.parameters import Layout, Subset, ravel
+from fisherjax.core.runtime.arrays import PyTree, inside_jit, is_traced
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.precision import working_dtype
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.program import total_size
+from fisherjax.core.tracing.trace import trace
 from fisherjax.errors import FisherError, ModelError, ParameterError, listing
 from fisherjax.information.expected import expected
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.parameters import Layout, Subset, ravel
-from fisherjax.precision import working_dtype
 
 _BLOCK = 16  # points in one call
 

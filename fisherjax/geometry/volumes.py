@@ -8,23 +8,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.inputs.names import by_name
+from fisherjax.core.inputs.parameters import ravel
+from fisherjax.core.linalg.inverse import invert, scaled_by, unit_scale
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.design.criteria import D
 from fisherjax.errors import InferenceError, MatrixError, ParameterError, RegularityError, listing
 from fisherjax.geometry.cubature import Axis, settled
 from fisherjax.geometry.metric import Field, field, metric, two_points
-from fisherjax.inference.covariance import expected_at
+from fisherjax.inference.covariance.kinds import expected_at
 from fisherjax.inference.hypotheses import require_fit
 from fisherjax.inference.result import Fit
 from fisherjax.information.expected import expected
 from fisherjax.matrix.defects import directions
-from fisherjax.matrix.inverse import invert, scaled_by, unit_scale
 from fisherjax.matrix.table import singular_note
 from fisherjax.models.calling import attempt, numbers
 from fisherjax.models.model import ModelLike
-from fisherjax.names import by_name
-from fisherjax.parameters import ravel
-from fisherjax.settings import lenient
 
 
 @lenient

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import Array, frozen, namespace
+from fisherjax.core.inputs.parameters import Layout
+from fisherjax.core.linalg.inverse import diagonal
+from fisherjax.core.runtime.arrays import Array, frozen, namespace
 from fisherjax.matrix.delta import jacobian
-from fisherjax.matrix.inverse import diagonal
-from fisherjax.parameters import Layout
 
 _INWARD = 0.137  # of the way into the range: a share without relation to any function
 _CENTRED = 1e-5  # standard errors from 0

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, is_traced, namespace
+from fisherjax.core.inputs.parameters import Layout
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace
+from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import InferenceError
 from fisherjax.inference.factored import Factored
 from fisherjax.inference.summary import Summary, summarise
 from fisherjax.matrix.table import data_frame
 from fisherjax.models.calling import attempt
-from fisherjax.parameters import Layout
-from fisherjax.settings import lenient_methods
 
 if TYPE_CHECKING:
     import pandas as pd

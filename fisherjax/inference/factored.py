@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
-from fisherjax.engine.sizes import require_room
-from fisherjax.matrix.inverse import diagonal, with_unknowns
-from fisherjax.precision import with_full_products
+from fisherjax.core.linalg.inverse import diagonal, with_unknowns
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.precision import with_full_products
 
 
 class Factored(NamedTuple):

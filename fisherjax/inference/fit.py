@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.linalg.inverse import invert
 from fisherjax.core.optimise.box import Box
+from fisherjax.core.runtime.arrays import PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DivergenceWarning, warn
-from fisherjax.inference.covariance import Cov, chosen
-from fisherjax.inference.divergence import divergence_note
+from fisherjax.inference.covariance.kinds import Cov, chosen
+from fisherjax.inference.fitting.divergence import divergence_note
+from fisherjax.inference.fitting.objective import expansion
+from fisherjax.inference.fitting.solution import Solution, solve
+from fisherjax.inference.fitting.task import read_task
 from fisherjax.inference.numbers import Numbers
-from fisherjax.inference.objective import expansion
 from fisherjax.inference.result import About, Fit
-from fisherjax.inference.solution import Solution, solve
-from fisherjax.inference.task import read_task
 from fisherjax.matrix.defects import warn_if_singular
-from fisherjax.matrix.inverse import invert
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.settings import lenient
 
 
 @lenient

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 from jax.scipy.special import gammaincc
 
-from fisherjax.arrays import Array, is_traced, namespace, nan_unless
-from fisherjax.compiling import jit
+from fisherjax.core.inputs.names import by_name
+from fisherjax.core.linalg.inverse import diagonal, invert
 from fisherjax.core.optimise.box import Box
+from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.settings import lenient, lenient_methods
+from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import InferenceError
-from fisherjax.inference.covariance import sandwich
-from fisherjax.inference.objective import expansion
-from fisherjax.inference.responses import are_among, are_paired_alike, summed_rows
+from fisherjax.inference.covariance.kinds import sandwich
+from fisherjax.inference.fitting.objective import expansion
+from fisherjax.inference.fitting.responses import are_among, are_paired_alike, summed_rows
 from fisherjax.inference.result import Fit
-from fisherjax.information.limits import at_or_around
 from fisherjax.information.observed import information
-from fisherjax.matrix.inverse import diagonal, invert
-from fisherjax.names import by_name
-from fisherjax.settings import lenient, lenient_methods
 
 
 @lenient_methods

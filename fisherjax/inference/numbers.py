@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
-from fisherjax.inference.divergence import moves_along
+from fisherjax.core.linalg.inverse import Inverse, diagonal, invert
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.inference.factored import Factored
+from fisherjax.inference.fitting.divergence import moves_along
 from fisherjax.matrix.delta import undetermined
-from fisherjax.matrix.inverse import Inverse, diagonal, invert
-from fisherjax.precision import with_full_products
 
 
 class Numbers(NamedTuple):

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import inside_jit, is_traced
+from fisherjax.core.linalg.inverse import Inverse, invert
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.edges import along_edges
 from fisherjax.core.optimise.minimise import Watch, minimise, on_host
 from fisherjax.core.optimise.outcome import Outcome, Status
+from fisherjax.core.runtime.arrays import inside_jit, is_traced
+from fisherjax.core.runtime.progress import progress_line
 from fisherjax.errors import FitError, InferenceError
 from fisherjax.inference.estimates import quantile
-from fisherjax.inference.solution import Solution
-from fisherjax.matrix.inverse import Inverse, invert
-from fisherjax.progress import progress_line
+from fisherjax.inference.fitting.solution import Solution
 
 
 def profile_intervals(

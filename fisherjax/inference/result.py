@@ -8,25 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.inputs.names import selected
+from fisherjax.core.inputs.parameters import Layout, Subset
+from fisherjax.core.linalg.inverse import Doubt, Inverse, diagonal, invert
+from fisherjax.core.linalg.onset import nan_along, onset_at_zero
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
-from fisherjax.inference.covariance import Cluster, Cov, Hac, chosen, sandwich
+from fisherjax.inference.covariance.kinds import Cluster, Cov, Hac, chosen, sandwich
 from fisherjax.inference.dependence import has_lost_slope, is_centred, slopes_inside
-from fisherjax.inference.divergence import divergence_note, without_directions
 from fisherjax.inference.estimates import Derived, Estimates, Transform, mapped, wald
 from fisherjax.inference.factored import Factored
+from fisherjax.inference.fitting.divergence import divergence_note, without_directions
+from fisherjax.inference.fitting.solution import Solution
 from fisherjax.inference.numbers import Numbers  # where a pickle of 0.2.0 looks for it too
 from fisherjax.inference.profile import profile_intervals
-from fisherjax.inference.solution import Solution
 from fisherjax.matrix.defects import directions, require_covariance, warn_if_singular
 from fisherjax.matrix.delta import linearise
 from fisherjax.matrix.fisher import Fisher, evaluated_at
-from fisherjax.matrix.inverse import Doubt, Inverse, diagonal, invert
-from fisherjax.matrix.onset import nan_along, onset_at_zero
 from fisherjax.matrix.table import singular_note
-from fisherjax.names import selected
-from fisherjax.parameters import Layout, Subset
-from fisherjax.settings import lenient_methods
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,6 @@ class Fit(Estimates):
     @classmethod
     def tree_unflatten(cls, about: About, children: tuple[Numbers]) -> "Fit":
         return cls(*children, about)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, (self._numbers, self._about)
 
     @property
     def params(self) -> PyTree:

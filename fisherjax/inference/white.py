@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, frozen, is_traced, namespace
-from fisherjax.core.verify.contributions import require_whole_parts
-from fisherjax.engine.job import Chunk
-from fisherjax.engine.linalg import eigh
-from fisherjax.engine.passes import Arguments, Pass, counted
-from fisherjax.engine.sizes import require_room
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.passes import Arguments, Pass, counted
+from fisherjax.core.linalg.factorings import eigh
+from fisherjax.core.linalg.inverse import invert
+from fisherjax.core.runtime.arrays import PyTree, frozen, is_traced, namespace
+from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.verify.joint.contributions import require_whole_parts
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
 from fisherjax.inference.result import Fit
-from fisherjax.matrix.inverse import invert
-from fisherjax.settings import lenient
 
 
 @lenient

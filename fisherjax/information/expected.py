@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import ModelError
 from fisherjax.information.expectation.closed_form import closed_form
-from fisherjax.information.expectation.integral import integral
-from fisherjax.information.expectation.integrand import bind_support
-from fisherjax.information.expectation.simulation import simulate
-from fisherjax.information.limits import at_or_around
-from fisherjax.information.problem import Given, gather
+from fisherjax.information.expectation.monte_carlo.simulation import simulate
+from fisherjax.information.expectation.quadrature.integral import integral
+from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.information.given import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import Model, ModelLike, as_model
-from fisherjax.settings import lenient
 
 
 @lenient

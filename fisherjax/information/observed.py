@@ -7,22 +7,22 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.core.problem import Problem
+from fisherjax.core.engine.fold import padded_count
+from fisherjax.core.engine.information import Information
+from fisherjax.core.engine.passes import Pass
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.scores import Scores
+from fisherjax.core.inputs.data import first_rows
+from fisherjax.core.inputs.streams import Stream
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.verify.limits import at_or_around
 from fisherjax.core.verify.verdict import checked_matrix, verify
-from fisherjax.data import first_rows
-from fisherjax.engine.fold import padded_count
-from fisherjax.engine.information import Information
-from fisherjax.engine.passes import Pass
-from fisherjax.engine.scores import Scores
-from fisherjax.engine.sizes import require_room
 from fisherjax.errors import DataError
-from fisherjax.information.limits import at_or_around
-from fisherjax.information.problem import bind
+from fisherjax.information.given import bind
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.models.model import ModelLike
-from fisherjax.settings import lenient
-from fisherjax.streams import Stream
 
 
 @lenient

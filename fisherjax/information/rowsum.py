@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.passes import Arguments, Pass, counted
+from fisherjax.core.inputs.data import valid_weights
+from fisherjax.core.runtime.arrays import PyTree, is_traced, nan_unless
 from fisherjax.core.verify.refusals import not_finite
-from fisherjax.data import valid_weights
-from fisherjax.engine.job import Chunk
-from fisherjax.engine.passes import Arguments, Pass, counted
-from fisherjax.information.problem import Given
+from fisherjax.information.given import Given
 
 
 def row_sum(fn: Callable[..., Any], given: Given, owners: Sequence[Any]) -> jax.Array:

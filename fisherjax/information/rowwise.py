@@ -11,21 +11,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.compiling import jit
-from fisherjax.core.problem import Problem
+from fisherjax.core.engine.fold import fold
+from fisherjax.core.engine.passes import Arguments, Columns, Flags
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.linalg.inverse import square_root
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.verify.verdict import checked_matrix
-from fisherjax.engine.fold import fold
-from fisherjax.engine.passes import Arguments, Flags, Rows
 from fisherjax.errors import DerivativeError
 from fisherjax.information.expectation.closed_form import bind_gaussian
-from fisherjax.information.expectation.draws import Simulation
-from fisherjax.information.expectation.integral import Integral, bind_integral, checked_integral
-from fisherjax.information.expectation.integrand import bind_support
-from fisherjax.information.expectation.job import Expectation, Point, Sandwich
-from fisherjax.information.expectation.simulation import bind_simulation, simulate
-from fisherjax.information.problem import Given
-from fisherjax.matrix.inverse import square_root
+from fisherjax.information.expectation.job import Point, RowInformation, SeamPass
+from fisherjax.information.expectation.monte_carlo.draws import Simulation
+from fisherjax.information.expectation.monte_carlo.simulation import bind_simulation, simulate
+from fisherjax.information.expectation.quadrature.integral import (
+    Integral,
+    bind_integral,
+    checked_integral,
+)
+from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.information.given import Given
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import Model
 
@@ -44,19 +48,19 @@ class Roots(NamedTuple):
 class _Tile:
     """The terms of `rows` rows at one theta."""
 
-    job: Expectation | Simulation
+    job: SeamPass | Simulation
     rows: int
 
-    def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Any]) -> Sandwich:
+    def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Any]) -> RowInformation:
         consts, own = [*fixed[0], theta], len(self.job.likelihood.data)  # see `unstopped`
-        if isinstance(self.job, Expectation):
+        if isinstance(self.job, SeamPass):
             return self.job.each_row(Point(theta, consts, data, self.rows))
         # Every row gets the same random numbers, so that their differences are not noise.
-        rows = Rows(data[:own], None), data[own:]
+        rows = Columns(data[:own], None), data[own:]
         totals = fold(self.job, (Arguments(theta, consts), fixed[1]), rows, 1)
         refused = totals.flags.refused | totals.moving
         J, F = jnp.eye(theta.size)[None], totals.matrix[None, None]
-        return Sandwich(J, F, refused[None], totals.flags.doubtful[None])
+        return RowInformation(J, F, refused[None], totals.flags.doubtful[None])
 
     def slope(self, theta: Any, fixed: PyTree, data: list[Any], U: Any, shares: Any) -> Any:
         """The gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
@@ -104,7 +108,7 @@ class Rowwise:
     def __init__(self, model: Model, given: Given, many: bool, key: Any, draws: int | None) -> None:
         """With `many`, there are many parameter vectors, and often few rows for each."""
         self._model, self._given, self._simulation = model, given, (key, draws)
-        self._job: Expectation | Simulation
+        self._job: SeamPass | Simulation
         extra, labels = None, []
         if isinstance(model, Gaussian):
             self._whole, self._job = bind_gaussian(model, given)
@@ -165,7 +169,7 @@ class Rowwise:
         matrix, flags = np.einsum("nra,nrb->ab", A, A), Flags(doubtful=doubtful.any())
 
         def moved(problem: Problem) -> Problem:
-            rows, consts = Rows([leaves[i] for i in self._read], None), problem.consts[:-1]
+            rows, consts = Columns([leaves[i] for i in self._read], None), problem.consts[:-1]
             return replace(problem, theta=theta, consts=[*consts, theta], rows=rows, n=len(A))
 
         if isinstance(self._job, Simulation):

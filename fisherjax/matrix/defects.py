@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import is_traced
+from fisherjax.core.linalg.inverse import Inverse, null_combinations
+from fisherjax.core.runtime.arrays import is_traced
 from fisherjax.errors import MatrixError, SingularWarning, warn
-from fisherjax.matrix.inverse import Inverse, null_combinations
 from fisherjax.matrix.table import combination, singular_note
 
 

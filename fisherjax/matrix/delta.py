@@ -11,20 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
-from fisherjax.compiling import jit_if_traced
-from fisherjax.engine.sizes import require_room
+from fisherjax.core.inputs.names import positions
+from fisherjax.core.inputs.parameters import Layout, Subset, ravel
+from fisherjax.core.linalg.inverse import Inverse
+from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.compiling import jit_if_traced
+from fisherjax.core.runtime.devices import require_room
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
-from fisherjax.matrix.inverse import Inverse
 from fisherjax.models.calling import attempt
-from fisherjax.names import positions
-from fisherjax.parameters import Layout, Subset, ravel
 
 _COPIES = 4  # of a Jacobian, while it is formed and multiplied by a covariance
 
 
-class Linearised(NamedTuple):
+class FirstOrder(NamedTuple):
     values: Array
     jacobian: Array  # in the free parameters
     layout: Layout
@@ -32,7 +32,7 @@ class Linearised(NamedTuple):
 
 def jacobian(
     fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array, root: str = "value"
-) -> Linearised:
+) -> FirstOrder:
     """Returns `fn` to first order. `values` holds all parameters, after any batch axes."""
     layouts: list[Layout] = []
     items = math.prod(values.shape[:-1])
@@ -59,12 +59,12 @@ def jacobian(
         at = jax.vmap(at)
     J, result = at(jnp.asarray(values))
     xp = namespace(result)
-    return Linearised(xp.asarray(result), xp.asarray(J), layouts[-1])
+    return FirstOrder(xp.asarray(result), xp.asarray(J), layouts[-1])
 
 
 def linearise(
     fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array, root: str = "value"
-) -> Linearised:
+) -> FirstOrder:
     """Returns `jacobian`, which for one direct result must be finite."""
     found = jacobian(fn, layout, free, values, root)
     if is_traced(found.values):
@@ -80,7 +80,7 @@ def linearise(
     return found
 
 
-def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> Linearised:
+def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> FirstOrder:
     """In the order of `at.names`. The function must not depend on what was marginalised."""
     order, layout = at.order, at.layout
     if layout is None:
@@ -104,7 +104,7 @@ def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> Linearised:
             f"The function depends on {names}, which was marginalised. Transform first."
         )
     J = nan_unless(~used.any(axis=-1)[..., None, None], J[..., positions(at.names, columns)])
-    return Linearised(values, J, own)
+    return FirstOrder(values, J, own)
 
 
 class _Known(dict[str, Any]):

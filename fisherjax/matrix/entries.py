@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import namespace, nan_unless
+from fisherjax.core.runtime.arrays import namespace, nan_unless
 from fisherjax.errors import MatrixError, listing
 
 

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, as_arrays, is_traced, namespace, on_host
+from fisherjax.core.inputs.frames import as_arrays
+from fisherjax.core.inputs.names import by_name, entries, positions
+from fisherjax.core.inputs.parameters import Layout, ravel, require_distinct
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, on_host
 from fisherjax.errors import ParameterError, listing
-from fisherjax.names import by_name, entries, positions
-from fisherjax.parameters import Layout, ravel, require_distinct
 
 _STATIC = {"static": True}
 

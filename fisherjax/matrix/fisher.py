@@ -12,21 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
+from fisherjax.core.inputs.names import by_name, selected
+from fisherjax.core.inputs.parameters import Layout, Subset
+from fisherjax.core.linalg.inverse import Doubt, Inverse
+from fisherjax.core.linalg.onset import onset_at_zero
+from fisherjax.core.linalg.reduction import Reduced, marginalised, transformed
+from fisherjax.core.runtime.arrays import (
+    Array,
+    PyTree,
+    frozen,
+    is_traced,
+    namespace,
+    nan_unless,
+    on_host,
+)
+from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix import planning
 from fisherjax.matrix.defects import directions, warn_if_singular
 from fisherjax.matrix.delta import jacobian_at
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.files import formats
-from fisherjax.matrix.inverse import Doubt, Inverse
-from fisherjax.matrix.onset import onset_at_zero
 from fisherjax.matrix.record import Record, added, described, from_covariance, multiplied, recorded
-from fisherjax.matrix.reduction import Reduced, marginalised, transformed
 from fisherjax.matrix.table import data_frame
-from fisherjax.names import by_name, selected
-from fisherjax.parameters import Layout, Subset
-from fisherjax.settings import lenient_methods
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,9 +96,6 @@ class Fisher:
             _matrix=matrix, _at=at, _mc_error=mc_error, _rounding=rounding, _doubt=doubt
         )
         return fisher
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Fisher.tree_unflatten, self.tree_flatten()[::-1]
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Fisher is immutable. Make a new one with fj.Fisher.")

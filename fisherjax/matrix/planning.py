@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.core.linalg.inverse import Inverse, log_determinant
+from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unless
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
-from fisherjax.matrix.inverse import Inverse, log_determinant
 
 _log_gamma = np.vectorize(math.lgamma)
 

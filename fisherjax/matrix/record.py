@@ -7,16 +7,24 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless, on_host
+from fisherjax.core.inputs.parameters import require_distinct
+from fisherjax.core.linalg.inverse import Doubt, Inverse, invert
+from fisherjax.core.linalg.onset import onset_at_zero, onset_of_entries
+from fisherjax.core.runtime.arrays import (
+    Array,
+    PyTree,
+    frozen,
+    is_traced,
+    namespace,
+    nan_unless,
+    on_host,
+)
+from fisherjax.core.runtime.precision import working_dtype
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.defects import directions, require_covariance
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
-from fisherjax.matrix.inverse import Doubt, Inverse, invert
-from fisherjax.matrix.onset import onset_at_zero, onset_of_entries
 from fisherjax.matrix.table import simulation_note, singular_note, table
-from fisherjax.parameters import require_distinct
-from fisherjax.precision import working_dtype
 
 
 class Record(NamedTuple):

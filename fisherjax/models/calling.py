@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.data import read_weights
+from fisherjax.core.inputs.data import read_weights
+from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.errors import FisherError, ModelError, only_a_total
 
 _INTEGERS = "An integer in params becomes a float parameter: close over one that is a setting."

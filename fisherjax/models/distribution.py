@@ -9,9 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import PyTree, is_traced
+from fisherjax.core.integrate.supports import (
+    Support,
+    finite,
+    independent,
+    integers,
+    interval,
+    union,
+)
+from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.errors import ModelError
-from fisherjax.integration.supports import Support, finite, independent, integers, interval, union
 from fisherjax.models.calling import attempt, call, signature
 from fisherjax.models.model import Model
 

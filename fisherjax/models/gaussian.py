@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, as_arrays, is_traced
+from fisherjax.core.inputs.frames import as_arrays
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import ModelError
 from fisherjax.models.calling import attempt, numbers, signature
 from fisherjax.models.model import Model
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
-from fisherjax.settings import lenient
 
 _PER_ROW = "Noise describes one row. Put per-row noise in x, and pass a function that reads it."
 

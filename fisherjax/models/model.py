@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.integrate.supports import Support, require_support
+from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.errors import ModelError
-from fisherjax.integration.supports import Support, require_support
 from fisherjax.models.calling import attempt, call, one_value, signature
 
 

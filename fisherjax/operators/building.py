@@ -7,27 +7,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced, namespace
-from fisherjax.core.problem import Problem, constant
+from fisherjax.core.engine.problem import Problem, constant
+from fisherjax.core.inputs.parameters import Layout, laid_out
+from fisherjax.core.inputs.streams import Stream
+from fisherjax.core.runtime.arrays import PyTree, is_traced, namespace
+from fisherjax.core.runtime.control import equal_groups
+from fisherjax.core.runtime.devices import shards_of
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.tracing.program import total_size
 from fisherjax.core.verify.refusals import not_finite
 from fisherjax.core.verify.verdict import verify
-from fisherjax.devices import shards_of
-from fisherjax.engine.control import equal_groups
-from fisherjax.engine.program import total_size
 from fisherjax.errors import DataError, ModelError, ParameterError, RegularityError
 from fisherjax.information.expectation.closed_form import bind_gaussian
-from fisherjax.information.expectation.diagnosis import not_regular
-from fisherjax.information.expectation.integral import Integral, bind_integral
-from fisherjax.information.expectation.integrand import bind_support
-from fisherjax.information.problem import bind_given, gather
+from fisherjax.information.expectation.quadrature.diagnosis import not_regular
+from fisherjax.information.expectation.quadrature.integral import Integral, bind_integral
+from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.information.given import bind_given, gather
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.operators.form import Form, form_of, has_many_classes
 from fisherjax.operators.operator import Operator
 from fisherjax.operators.product import Chunks, prepare
-from fisherjax.parameters import Layout, laid_out
-from fisherjax.settings import lenient
-from fisherjax.streams import Stream
 
 _KEPT = 1 << 27  # values that the rows of one chunk compute, of which a linearisation keeps some
 KINDS = ("expected", "observed", "empirical")

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.compiling import jit
-from fisherjax.engine.control import equal_groups
-from fisherjax.engine.modes import over_basis
-from fisherjax.engine.program import Op, Program, Var, split_like, total_size
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import equal_groups
+from fisherjax.core.runtime.precision import full_products
+from fisherjax.core.tracing.modes import over_basis
+from fisherjax.core.tracing.program import Op, Program, Var, split_like, total_size
 from fisherjax.information.expectation.job import Point
 from fisherjax.operators.form import Form
 from fisherjax.operators.product import Chunks, outputs, over_chunks
-from fisherjax.precision import full_products
 
 _NUMBERS = 1 << 22  # in flight
 _COLUMNS = 16  # of a Hessian, at once

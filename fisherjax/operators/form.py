@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fisherjax.engine.branches import guard
-from fisherjax.engine.jacobians import Linear
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.program import Program, Var
-from fisherjax.information.expectation.closed_form import ClosedForm
-from fisherjax.information.expectation.integral import Integral
-from fisherjax.information.expectation.integrand import Integrand
+from fisherjax.core.engine.cuts.jacobians import Linear
+from fisherjax.core.tracing.branches import guard
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.program import Program, Var
+from fisherjax.information.expectation.closed_form import GaussianPass
 from fisherjax.information.expectation.job import Point
-from fisherjax.information.expectation.regularity import accepted_error
+from fisherjax.information.expectation.quadrature.integral import Integral
+from fisherjax.information.expectation.quadrature.integrand import Integrand
+from fisherjax.information.expectation.quadrature.regularity import accepted_error
 
 
-class Head(NamedTuple):
+class Middle(NamedTuple):
     """What follows the `Form.outputs`, in a chunk of rows."""
 
     columns: Callable[[list[jax.Array]], jax.Array]  # from their tangents to (rows, values)
@@ -37,7 +37,7 @@ class Form:
     """Without a `job`, the output is the log-likelihood, whose Jacobian is the score."""
 
     body: Likelihood
-    job: ClosedForm | Integral | None
+    job: GaussianPass | Integral | None
 
     @cached_property
     def pieces(self) -> dict[Var, int]:
@@ -75,11 +75,11 @@ class Form:
         part = body.program.part((*self.pieces, *body.data, *body.consts), self.outputs)
         return guard(part, list(self.pieces), body.data)
 
-    def head(self, values: list[jax.Array], point: Point, probe: list[jax.Array]) -> Head:
+    def head(self, values: list[jax.Array], point: Point, probe: list[jax.Array]) -> Middle:
         """`values` are the outputs for each row. Regularity is judged along `probe`."""
         job, n = self.job, point.n
         if job is None:
-            return Head(lambda tangents: tangents[0].reshape(n, -1), None, jnp.zeros(n, bool))
+            return Middle(lambda tangents: tangents[0].reshape(n, -1), None, jnp.zeros(n, bool))
         if isinstance(job, Integral) and has_many_classes(job.integrand):
             return _over_classes(job.integrand, values, probe)
         values = [
@@ -95,7 +95,7 @@ class Form:
             return job.columns(linear(tangents), n, 1)[..., 0]
 
         found = job.sandwich(linear(probe), point, 1)
-        return Head(columns, found.F, found.refused)
+        return Middle(columns, found.F, found.refused)
 
 
 def has_many_classes(integrand: Integrand) -> bool:
@@ -110,7 +110,7 @@ def has_many_classes(integrand: Integrand) -> bool:
     )
 
 
-def _over_classes(integrand: Integrand, values: list[jax.Array], probe: list[jax.Array]) -> Head:
+def _over_classes(integrand: Integrand, values: list[jax.Array], probe: list[jax.Array]) -> Middle:
     """The information is the sum over y of the squares of sqrt(p) times the score."""
     ((lo, hi),) = integrand.densities(values)[1].ranges
     y = lo + jnp.arange(integrand.head.size + 1)[:, None]
@@ -129,9 +129,11 @@ def _over_classes(integrand: Integrand, values: list[jax.Array], probe: list[jax
     along, slack = columns(probe), 10 * accepted_error(log.dtype)
     size = jnp.linalg.norm(along, axis=1) + jnp.finfo(log.dtype).eps ** 0.25
     ok = (abs((root * along).sum(axis=1)) <= slack * size) & (mass[:, 0] > 0)
-    return Head(columns, None, ~(ok & ((abs(mass[:, 0] - 1) < slack) | (not integrand.normalized))))
+    return Middle(
+        columns, None, ~(ok & ((abs(mass[:, 0] - 1) < slack) | (not integrand.normalized)))
+    )
 
 
 @lru_cache(maxsize=128)
-def form_of(body: Likelihood, job: ClosedForm | Integral | None) -> Form:
+def form_of(body: Likelihood, job: GaussianPass | Integral | None) -> Form:
     return Form(body, job)

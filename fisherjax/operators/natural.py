@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import PyTree, is_traced, nan_unless
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import ParameterError
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.operators.building import build
 from fisherjax.operators.operator import solved
-from fisherjax.settings import lenient
 
 if TYPE_CHECKING:
     import optax

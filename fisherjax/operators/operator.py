@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, inside_jit, is_traced, nan_unless
-from fisherjax.compiling import jit
+from fisherjax.core.inputs.parameters import Layout, laid_out, split
+from fisherjax.core.runtime.arrays import PyTree, inside_jit, is_traced, nan_unless
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.precision import full_products
+from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import MatrixError, ParameterError, listing
-from fisherjax.information.expectation.simulation import split_key
+from fisherjax.information.expectation.monte_carlo.simulation import split_key
 from fisherjax.operators.diagonal import diagonal
 from fisherjax.operators.form import Form
 from fisherjax.operators.lanczos import leading
 from fisherjax.operators.product import Chunks, Linearised, product
-from fisherjax.parameters import Layout, laid_out, split
-from fisherjax.precision import full_products
-from fisherjax.settings import lenient_methods
 
 _STATIC = {"static": True}
 

@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree
-from fisherjax.compiling import jit
-from fisherjax.data import valid_weights
-from fisherjax.engine.differences import Line
-from fisherjax.engine.passes import Flags
+from fisherjax.core.engine.line import Line
+from fisherjax.core.engine.passes import Flags
+from fisherjax.core.inputs.data import valid_weights
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.precision import full_products
 from fisherjax.information.expectation.job import Point, tested
 from fisherjax.operators.form import Form
-from fisherjax.precision import full_products
 
 
 class Chunks(NamedTuple):

@@ -12,17 +12,17 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.inputs.names import selected
+from fisherjax.core.inputs.parameters import ravel
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import InferenceError, ParameterError
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.profile import deviances
 from fisherjax.inference.result import Fit
 from fisherjax.information import observed
 from fisherjax.models.model import ModelLike
-from fisherjax.names import selected
-from fisherjax.parameters import ravel
 from fisherjax.plot.style import COLOURS, LEVELS, axes, deviance, ellipse, legend, plain
-from fisherjax.settings import lenient
 
 _MOST = 36  # histograms
 

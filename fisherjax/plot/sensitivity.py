@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from fisherjax.core.inputs.names import selected
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.design.result import Design
 from fisherjax.design.spaces import coordinates
 from fisherjax.errors import DesignError
-from fisherjax.names import selected
 from fisherjax.plot.style import COLOURS, axes, plain
-from fisherjax.settings import lenient
 
 _BINS = 60
 

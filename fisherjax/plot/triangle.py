@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from fisherjax.core.inputs.names import selected
+from fisherjax.core.linalg.inverse import invert
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import MatrixError, ParameterError
 from fisherjax.inference.result import Fit
 from fisherjax.matrix.fisher import Fisher
-from fisherjax.matrix.inverse import invert
-from fisherjax.names import selected
 from fisherjax.plot.style import COLOURS, LEVELS, caption, ellipse, legend
-from fisherjax.settings import lenient
 
 _MOST = 30  # parameters
 _REACH = 3.2  # standard errors

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax import support
-from fisherjax.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.refusals import not_finite
 from fisherjax.errors import ModelError, RegularityError
-from fisherjax.inference.objective import expansion
-from fisherjax.information.expectation.means import Tilt, mean_scores
+from fisherjax.inference.fitting.objective import expansion
+from fisherjax.information.expectation.quadrature.means import Tilt, mean_scores
 from fisherjax.information.expected import exactly
-from fisherjax.information.problem import Given, gather
+from fisherjax.information.given import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at, require_prior
 from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
-from fisherjax.settings import lenient
 
 _NEEDS = (
     "bias needs exact expectations: two fj.gaussian models, or two models with a scalar y or "

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, PyTree, inside_jit, is_traced
 from fisherjax.batching import batch
+from fisherjax.core.inputs.parameters import ravel
+from fisherjax.core.runtime.arrays import Array, PyTree, inside_jit, is_traced
+from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.tracing.booleans import seen_types
 from fisherjax.errors import (
     DataError,
     FitError,
@@ -24,18 +27,15 @@ from fisherjax.errors import (
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.fit import fit
 from fisherjax.inference.result import Fit
-from fisherjax.information.booleans import seen_types
-from fisherjax.information.expectation.integrand import bind_support
 from fisherjax.information.expectation.job import body_problem
-from fisherjax.information.expectation.simulation import split_key
+from fisherjax.information.expectation.monte_carlo.simulation import split_key
+from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.information.expectation.quadrature.inversion import tabulated
 from fisherjax.information.expected import expected
-from fisherjax.information.problem import Given, gather
+from fisherjax.information.given import Given, gather
 from fisherjax.matrix.table import table
 from fisherjax.models.calling import attempt
 from fisherjax.models.model import Model, ModelLike, as_model
-from fisherjax.parameters import ravel
-from fisherjax.settings import lenient
-from fisherjax.validity.inversion import tabulated
 
 
 class Figures(NamedTuple):

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.core.problem import Problem
-from fisherjax.engine.differences import natural_scale
+from fisherjax.core.engine.line import natural_scale
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, DerivativeError, ModelError, RegularityError
 from fisherjax.information.expectation.closed_form import closed_form
-from fisherjax.information.expectation.diagnosis import diagnose
-from fisherjax.information.expectation.integral import integral
-from fisherjax.information.expectation.integrand import Integrand, bind_support
 from fisherjax.information.expectation.job import body_problem
-from fisherjax.information.expectation.simulation import simulate
-from fisherjax.information.problem import gather
+from fisherjax.information.expectation.monte_carlo.simulation import simulate
+from fisherjax.information.expectation.quadrature.diagnosis import diagnose
+from fisherjax.information.expectation.quadrature.integral import integral
+from fisherjax.information.expectation.quadrature.integrand import Integrand, bind_support
+from fisherjax.information.given import gather
 from fisherjax.matrix.table import table
 from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.settings import lenient
 
 _DIFFERENCED = 20  # parameters whose curvature is measured, at two passes each
 

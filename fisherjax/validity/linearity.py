@@ -8,21 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
 from fisherjax.batching import batch
+from fisherjax.core.linalg.inverse import invert, scaled_by
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import MatrixError, ParameterError
 from fisherjax.geometry.divergences import kl, noise_model
-from fisherjax.information.expectation.simulation import key_bits
+from fisherjax.information.expectation.monte_carlo.simulation import key_bits
 from fisherjax.information.expected import expected
-from fisherjax.information.problem import gather
+from fisherjax.information.given import gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.matrix.defects import directions as null_directions
 from fisherjax.matrix.fisher import Fisher, require_prior
-from fisherjax.matrix.inverse import invert, scaled_by
 from fisherjax.matrix.table import combination, singular_note
 from fisherjax.models.gaussian import Gaussian, as_real
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.settings import lenient
 
 LIMIT, SHARE = 0.1, 0.9
 

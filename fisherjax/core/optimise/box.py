@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fisherjax.arrays import Array, namespace
+from fisherjax.core.runtime.arrays import Array, namespace
 
 
 class Box(NamedTuple):

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
+from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.newton import newton
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.quasi_newton import quasi_newton
 from fisherjax.core.optimise.step import natural_units
-from fisherjax.engine.control import either, loop, when
-from fisherjax.engine.linalg import eigh
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import either, loop, when
 
 BARRIERS = 1e-1, 1e-3, 1e-5, 1e-7  # weights, in turn
 _STAGES = 0, *BARRIERS, 0  # the first run mostly needs no more

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from fisherjax.arrays import Array
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.descent import BARRIERS, with_barrier
 from fisherjax.core.optimise.newton import newton
 from fisherjax.core.optimise.objective import Effort, Objective
 from fisherjax.core.optimise.outcome import Outcome
+from fisherjax.core.runtime.arrays import Array
 
 _SHORTEST = 1e-3  # share of the whole way. A step that must be shorter has met an edge of its own
 

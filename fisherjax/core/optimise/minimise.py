@@ -9,8 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import Array, is_traced, namespace
-from fisherjax.compiling import jit
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.confirmation import confirmed
 from fisherjax.core.optimise.newton import newton
@@ -23,10 +21,12 @@ from fisherjax.core.optimise.restarts import (
     is_doubtful,
     other_start,
 )
-from fisherjax.devices import on_cpu
-from fisherjax.engine.control import either, in_groups, loop, when
+from fisherjax.core.runtime.arrays import Array, is_traced, namespace
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import either, in_groups, loop, when
+from fisherjax.core.runtime.devices import on_cpu
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.errors import is_from_callback
-from fisherjax.precision import with_full_products
 
 _CACHED = 1 << 19  # numbers in a group of a batch
 _AGREEING = 2  # further starts that end at the same value, after which no more are tried

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.step import Proposal, natural_units, propose, resolution
 from fisherjax.core.optimise.stopping import Trend, followed, vanished, verdict
-from fisherjax.engine.control import briefly_when, either, loop
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import briefly_when, either, loop
 
 
 class _Search(NamedTuple):

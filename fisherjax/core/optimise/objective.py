@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
+from fisherjax.core.runtime.arrays import Array, namespace
 
 _LOSING = 1.2  # the growth of the rounding error in one step
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.objective import Expansion
+from fisherjax.core.runtime.arrays import Array, namespace
 
 _MANY_STEPS = 500
 

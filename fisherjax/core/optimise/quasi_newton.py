@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
+from fisherjax.core.linalg.factorings import inv
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.step import natural_units, resolution
-from fisherjax.engine.control import either, loop, when
-from fisherjax.engine.linalg import inv
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import either, loop, when
 
 _RUNS = 8
 

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, is_traced, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective, negligible
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status, is_cut_short
+from fisherjax.core.runtime.arrays import Array, is_traced, namespace
 
 _MOST = 16  # starts for which there are random numbers
 _TRIES = 6  # to find a start at which the value is finite, each closer to the known point

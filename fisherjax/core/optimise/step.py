@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
+from fisherjax.core.linalg.factorings import eigh, solve_positive
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Expansion
-from fisherjax.engine.control import briefly_when, either, loop, when
-from fisherjax.engine.linalg import eigh, solve_positive
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import briefly_when, either, loop, when
 
 
-class Bowl(NamedTuple):
+class QuadraticModel(NamedTuple):
     """A convex quadratic model in the free parameters, which are measured in 1 / `scale`."""
 
     matrix: Any
@@ -56,7 +56,7 @@ def propose(theta: Array, here: Expansion, box: Box, metric: Array, radius: Any)
 
     def solve(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, first, free, _, _, _, original = state
-        bowl = _bowl(matrix, gradient, free, noise)
+        bowl = _quadratic_model(matrix, gradient, free, noise)
         outside = ~(xp.linalg.norm(metric * bowl.newton) <= radius)
         own = xp.where(free, metric, 1)  # that of a held parameter may be rounding error
         step = when(outside, lambda: _to_the_edge(bowl, own, radius), bowl.newton) * free
@@ -74,7 +74,7 @@ def propose(theta: Array, here: Expansion, box: Box, metric: Array, radius: Any)
     # A step may push against a bound that the gradient does not. Then that parameter sits it out.
     free, yes = ~box.blocks(theta, -gradient), xp.asarray(True)
     free &= _has_effect(theta, here, free)
-    blank = Bowl(matrix, gradient, gradient, noise, gradient)
+    blank = QuadraticModel(matrix, gradient, gradient, noise, gradient)
     state = loop(lambda s: s[0], solve, (yes, yes, free, gradient, yes, blank, blank))
     _, _, still_free, step, outside, bowl, whole = state
     decrement = xp.maximum(-whole.gradient @ whole.newton, 0)
@@ -120,13 +120,13 @@ def _has_effect(theta: Array, here: Expansion, free: Array) -> Array:
     return ~(change < min(eps**2, 1e-25) * here.magnitude)
 
 
-def _bowl(matrix: Array, gradient: Array, free: Array, noise: Any) -> Bowl:
+def _quadratic_model(matrix: Array, gradient: Array, free: Array, noise: Any) -> QuadraticModel:
     """Negative curvature is turned positive, which leads away from a saddle at Newton's pace."""
     xp, eps = namespace(matrix), float(np.finfo(matrix.dtype).eps)
     matrix = xp.where(free & free[:, None], matrix, xp.eye(len(free), dtype=matrix.dtype))
     gradient = xp.where(free, gradient, 0)
 
-    def by_eigenvalues() -> Bowl:
+    def by_eigenvalues() -> QuadraticModel:
         values, vectors = eigh(matrix)
         parts, floor = gradient @ vectors, 30 * eps * xp.maximum(abs(values).max(), 1)
         # Along a redundant direction, the gradient is rounding error.
@@ -134,16 +134,16 @@ def _bowl(matrix: Array, gradient: Array, free: Array, noise: Any) -> Bowl:
         parts = xp.where(idle & (abs(values) < 30 * floor), 0, parts)
         sizes = xp.maximum(abs(values), floor)
         newton = vectors @ (-parts / sizes)
-        return Bowl(
+        return QuadraticModel(
             (vectors * sizes) @ vectors.T, vectors @ parts, newton, values[0], vectors[:, 0]
         )
 
     newton, least = solve_positive(matrix, -gradient)
-    bowl = Bowl(matrix, gradient, newton, least, xp.zeros_like(gradient))
+    bowl = QuadraticModel(matrix, gradient, newton, least, xp.zeros_like(gradient))
     return when(~(least > eps**0.5), by_eigenvalues, bowl)
 
 
-def _to_the_edge(bowl: Bowl, metric: Array, radius: Any) -> Array:
+def _to_the_edge(bowl: QuadraticModel, metric: Array, radius: Any) -> Array:
     """The damped step of length `radius`, by Newton's method on 1 / length (Moré and Sorensen)."""
     xp, eps = namespace(bowl), float(np.finfo(metric.dtype).eps)
     values, vectors = eigh(bowl.matrix / metric / metric[:, None])

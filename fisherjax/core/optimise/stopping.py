@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expansion, observation_size
 from fisherjax.core.optimise.outcome import Status
 from fisherjax.core.optimise.step import Proposal, natural_units, resolution
+from fisherjax.core.runtime.arrays import Array, namespace
 
 
 class Trend(NamedTuple):

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.core.problem import Problem, constant
-from fisherjax.engine.job import Chunk
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.passes import Arguments, Pass
-from fisherjax.engine.primitives import SPREADS
-from fisherjax.engine.program import Var
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.passes import Arguments, Pass
+from fisherjax.core.engine.problem import Problem, constant
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.primitives import SPREADS
+from fisherjax.core.tracing.program import Var
 from fisherjax.errors import DataError
 
 

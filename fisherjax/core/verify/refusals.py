@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fisherjax.arrays import PyTree
-from fisherjax.core.problem import Problem
-from fisherjax.data import first_rows, rounded_count
-from fisherjax.engine.differences import Differences, Line
-from fisherjax.engine.faults import Faults, Located
+from fisherjax.core.engine.line import Line
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.inputs.data import first_rows, rounded_count
+from fisherjax.core.inputs.names import stem
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.verify.differences import Differences
+from fisherjax.core.verify.faults import Faults, Located
 from fisherjax.errors import DataError, DerivativeError, FisherError, ModelError, listing, name_rows
-from fisherjax.names import stem
 
 
 class SpecialCase(DerivativeError):

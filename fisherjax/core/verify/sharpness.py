@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace, unequal_shares
-from fisherjax.compiling import jit_if_traced
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expand, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome
-from fisherjax.engine.control import each, when
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.primitives import COMPARISONS
+from fisherjax.core.runtime.arrays import Array, namespace, unequal_shares
+from fisherjax.core.runtime.compiling import jit_if_traced
+from fisherjax.core.runtime.control import each, when
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.primitives import COMPARISONS
 
 _REACH = 2  # standard errors, over which the Hessian should predict the gradient
 _FARTHER = 4  # times that reach

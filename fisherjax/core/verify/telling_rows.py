@@ -7,21 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import Array, PyTree, namespace, on_host
-from fisherjax.core.problem import Problem, sample
-from fisherjax.data import first_rows, rounded_count, scattered
-from fisherjax.devices import take_rows
-from fisherjax.engine.differences import Line, natural_scale
-from fisherjax.engine.job import Chunk
-from fisherjax.engine.likelihood import Likelihood, is_guard
-from fisherjax.engine.passes import RowGradients, Rows, write_rows
-from fisherjax.engine.primitives import LOOKUPS
-from fisherjax.engine.switches import switches
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.line import Line, natural_scale
+from fisherjax.core.engine.passes import Columns, RowGradients, write_rows
+from fisherjax.core.engine.problem import Problem, sample
+from fisherjax.core.inputs.data import first_rows, rounded_count, scattered
+from fisherjax.core.runtime.arrays import Array, PyTree, namespace, on_host
+from fisherjax.core.runtime.devices import take_rows
+from fisherjax.core.tracing.likelihood import Likelihood, is_guard
+from fisherjax.core.tracing.primitives import LOOKUPS
+from fisherjax.core.tracing.switches import switches
 
 _SELECTIONS = LOOKUPS | {"select_n", "mul", "dot_general", "cond"}
 
 
-def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
+def kink_sample(problem: Problem, information: Array, most: int) -> Columns:
     """Returns rows of which half are drawn by their squared scores, with weights that undo that.
 
     If every row has the same kinks, an even sample serves.
@@ -40,7 +40,7 @@ def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
     index = xp.searchsorted(xp.cumsum(chances), places * chances.sum())
     shares = weights[index] / chances[index]
     shares *= even.weights.sum() / shares.sum()
-    return Rows([take_rows(v, index) for v in problem.rows.data], shares.astype(squares.dtype))
+    return Columns([take_rows(v, index) for v in problem.rows.data], shares.astype(squares.dtype))
 
 
 @lru_cache(maxsize=128)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.compiling import jit
-from fisherjax.core.problem import Problem, sample
-from fisherjax.devices import fetched
-from fisherjax.engine.likelihood import Likelihood
+from fisherjax.core.engine.problem import Problem, sample
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.devices import fetched
+from fisherjax.core.tracing.likelihood import Likelihood
 
 _ROWS, _MOST_CATEGORIES = 32, 256
 _ROUNDED, _EXCESS = 1e-5, 1e-3  # in a sum of probabilities

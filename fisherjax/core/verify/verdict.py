@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisherjax.arrays import Array, frozen, is_traced, namespace, nan_unless
-from fisherjax.compiling import jit_if_traced
-from fisherjax.core.problem import Problem, constant, sample
-from fisherjax.core.verify.one_hot import require_labels_from_zero
-from fisherjax.core.verify.refusals import has_kinks, not_confirmed, not_finite
-from fisherjax.core.verify.telling_rows import kink_sample
-from fisherjax.data import scattered
-from fisherjax.devices import take_rows
-from fisherjax.engine.cancellation import can_cancel, cancelled, looks_cancelled, without
-from fisherjax.engine.control import when
-from fisherjax.engine.differences import Differences, Line, natural_scale
-from fisherjax.engine.fold import fold
-from fisherjax.engine.kinks import (
+from fisherjax.core.engine.fold import fold
+from fisherjax.core.engine.line import Line, natural_scale
+from fisherjax.core.engine.passes import Columns, Flags
+from fisherjax.core.engine.problem import Problem, constant, sample
+from fisherjax.core.inputs.data import scattered
+from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.compiling import jit_if_traced
+from fisherjax.core.runtime.control import when
+from fisherjax.core.runtime.devices import take_rows
+from fisherjax.core.tracing.switches import bends
+from fisherjax.core.verify.cancellation import can_cancel, cancelled, looks_cancelled, without
+from fisherjax.core.verify.differences import Differences
+from fisherjax.core.verify.kinks import (
     NARROW,
     Jumps,
     has_only_bends,
@@ -28,8 +28,9 @@ from fisherjax.engine.kinks import (
     score_jumps,
     wide_reach,
 )
-from fisherjax.engine.passes import Flags, Rows
-from fisherjax.engine.switches import bends
+from fisherjax.core.verify.one_hot import require_labels_from_zero
+from fisherjax.core.verify.refusals import has_kinks, not_confirmed, not_finite
+from fisherjax.core.verify.telling_rows import kink_sample
 from fisherjax.errors import FisherError
 
 
@@ -58,7 +59,7 @@ class Examples(NamedTuple):
     """A few rows with responses that are not improbable, for a result that is an expectation."""
 
     problem: Problem  # of the whole log-likelihood
-    rows: Callable[[], Rows]
+    rows: Callable[[], Columns]
     has_own_rules: bool  # whether the part that depends on y needs differences too
 
 
@@ -173,7 +174,7 @@ def per_observation(problem: Problem, matrix: Array) -> Any:
 
 
 def find_cancelled(
-    problem: Problem, order: int, information: Any, rows: Callable[[], Rows]
+    problem: Problem, order: int, information: Any, rows: Callable[[], Columns]
 ) -> jax.Array | None:
     """Returns which parameters cancel out in a few `rows()`, or None if none is seen to."""
     likelihood, theta = problem.likelihood, problem.theta
@@ -186,12 +187,12 @@ def find_cancelled(
     return absent if is_traced(absent) or np.asarray(absent).any() else None
 
 
-def _on(problem: Problem, rows: Rows) -> Problem:
+def _on(problem: Problem, rows: Columns) -> Problem:
     return replace(problem, rows=rows, n=len(rows.weights))
 
 
 @jit_if_traced(0, 1)
-def _any_unconfirmed(job: Differences, n: int, doubtful: Any, line: Line, rows: Rows) -> Any:
+def _any_unconfirmed(job: Differences, n: int, doubtful: Any, line: Line, rows: Columns) -> Any:
     return when(doubtful, lambda: fold(job, line, rows, n).any(), np.False_)
 
 

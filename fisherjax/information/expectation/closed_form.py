@@ -7,24 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import PyTree, is_traced
-from fisherjax.core.problem import Problem
+from fisherjax.core.engine.cuts.assemble import Curvature, panels
+from fisherjax.core.engine.cuts.curvature import Local, from_factors
+from fisherjax.core.engine.cuts.jacobians import Linear
+from fisherjax.core.engine.cuts.seam import Seam, body_of, generic_sum
+from fisherjax.core.engine.information import Prepared
+from fisherjax.core.engine.passes import Arguments, Flags
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.verify.verdict import checked_matrix
-from fisherjax.engine.assemble import Curvature, panels
-from fisherjax.engine.curvature import Local, from_factors
-from fisherjax.engine.information import Prepared
-from fisherjax.engine.jacobians import Linear
-from fisherjax.engine.likelihood import Likelihood
-from fisherjax.engine.passes import Arguments, Flags
-from fisherjax.engine.seam import Seam, body_of, generic_sum
 from fisherjax.information.expectation.job import (
-    Expectation,
     Point,
-    Sandwich,
+    RowInformation,
+    SeamPass,
     body_problem,
     unstopped,
 )
-from fisherjax.information.problem import Given
+from fisherjax.information.given import Given
 from fisherjax.models.gaussian import Gaussian, as_real
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 
@@ -46,11 +46,11 @@ def trace_parts(model: Gaussian, given: Given) -> Problem:
     return given.trace(parts, model.sources)
 
 
-def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "ClosedForm"]:
+def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "GaussianPass"]:
     kind = Correlated if model.parts.correlated else Uncorrelated
     problem = unstopped(trace_parts(model, given))
     seam = _seam(problem.likelihood, kind)
-    job = ClosedForm(seam.body, 1, is_traced(given.weights), False, seam, kind)
+    job = GaussianPass(seam.body, 1, is_traced(given.weights), False, seam, kind)
     return body_problem(problem, seam), job
 
 
@@ -65,7 +65,7 @@ def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
 
 
 @dataclass(frozen=True)
-class ClosedForm(Expectation):
+class GaussianPass(SeamPass):
     """The seam holds the mean and the noise. Both terms are sums of squares of their Jacobians."""
 
     kind: type[Noise]
@@ -95,8 +95,8 @@ class ClosedForm(Expectation):
         direct = [own + count * each for own, each in zip(curvature.direct, trace, strict=True)]
         return curvature._replace(direct=direct), flags
 
-    def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
-        return Sandwich(self.columns(linear, point.n, width), None, jnp.zeros(point.n, bool))
+    def sandwich(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
+        return RowInformation(self.columns(linear, point.n, width), None, jnp.zeros(point.n, bool))
 
     def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
         def whiten(values: jax.Array, jacobian: jax.Array) -> jax.Array:

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fisherjax.arrays import frozen, is_traced
-from fisherjax.core.problem import Problem
-from fisherjax.engine.curvature import Factor, Local
-from fisherjax.engine.cut import Shared
-from fisherjax.engine.information import Information
-from fisherjax.engine.jacobians import Linear, linearize
-from fisherjax.engine.passes import Flags
-from fisherjax.engine.program import Program, Var, total_size
-from fisherjax.engine.reversal import if_moved
-from fisherjax.engine.seam import Seam
-from fisherjax.engine.sizes import ChunkShape, chunk_shape, require_room, row_work
-from fisherjax.engine.stops import without_stops
+from fisherjax.core.engine.cuts.curvature import Factor, Local
+from fisherjax.core.engine.cuts.cut import Shared
+from fisherjax.core.engine.cuts.jacobians import Linear, linearize
+from fisherjax.core.engine.cuts.seam import Seam
+from fisherjax.core.engine.cuts.sizes import ChunkShape, chunk_shape, row_work
+from fisherjax.core.engine.cuts.stops import without_stops
+from fisherjax.core.engine.information import Information
+from fisherjax.core.engine.passes import Flags
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import frozen, is_traced
+from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.tracing.program import Program, Var, total_size
+from fisherjax.core.tracing.reversal import if_moved
 
 
 def unstopped(problem: Problem) -> Problem:
@@ -68,7 +69,7 @@ def tested(program: Program, known: Sequence[Var], values: list[Any], point: Poi
     return each(values, data)
 
 
-class Sandwich(NamedTuple):
+class RowInformation(NamedTuple):
     """The information of each row is Jᵀ F J. F is block diagonal, or None for the identity."""
 
     J: Any  # (rows, values, p)
@@ -78,7 +79,7 @@ class Sandwich(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expectation(Information):
+class SeamPass(Information):
     """Gives Σ w Jᵀ F J, for the information F in the values on the seam and their Jacobian J."""
 
     seam: Seam
@@ -122,7 +123,7 @@ class Expectation(Information):
         }
         return linear, self.tested(local, flags, known)
 
-    def each_row(self, point: Point) -> Sandwich:
+    def each_row(self, point: Point) -> RowInformation:
         """The terms of the sum, with dense Jacobians in theta."""
         linear, body = in_theta(self.seam, *point), self.likelihood
         known = (*self.seam.varying, *self.seam.fixed)
@@ -131,7 +132,7 @@ class Expectation(Information):
         found = self.sandwich(linear, point, point.theta.size)
         return found._replace(refused=found.refused | faulty, doubtful=doubtful)
 
-    def sandwich(self, linear: list[Linear], point: Point, width: int) -> Sandwich:
+    def sandwich(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
         """For Jacobians with `width` columns."""
         raise NotImplementedError
 

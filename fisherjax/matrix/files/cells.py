@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-from fisherjax.matrix.files.text import Line, number, refusal
+from fisherjax.matrix.files.text import TextLine, number, refusal
 
 BLANKS = " "  # as a delimiter: any run of spaces and tabs
 
@@ -58,21 +58,21 @@ def delimiter_of(lines: Sequence[str], choices: str) -> str | None:
     return None
 
 
-def split(path: Path, text: str, delimiter: str) -> list[Line]:
+def split(path: Path, text: str, delimiter: str) -> list[TextLine]:
     """The lines that hold anything, without the empty margins that a spreadsheet adds."""
     if delimiter == BLANKS:
-        lines = [Line(i, words(line)) for i, line in enumerate(text.split("\n"), 1)]
+        lines = [TextLine(i, words(line)) for i, line in enumerate(text.split("\n"), 1)]
     else:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            lines = [Line(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            lines = [TextLine(reader.line_num, [cell.strip() for cell in row]) for row in reader]
         except csv.Error:
             message = "A cell is too long. Close its quotes, and use one delimiter throughout."
             raise refusal(path, reader.line_num, message) from None
     lines = [line for line in lines if any(line.cells)]
     left = min((_empty_cells(line.cells) for line in lines[-2:]), default=0)
     return [
-        Line(i, cells[min(left, _empty_cells(cells)) : len(cells) - _empty_cells(cells[::-1])])
+        TextLine(i, cells[min(left, _empty_cells(cells)) : len(cells) - _empty_cells(cells[::-1])])
         for i, cells in lines
     ]
 
@@ -82,7 +82,7 @@ def _empty_cells(cells: Sequence[str]) -> int:
     return next(i for i, cell in enumerate(cells) if cell)
 
 
-def with_decimal_points(path: Path, rows: list[Line], delimiter: str) -> list[Line]:
+def with_decimal_points(path: Path, rows: list[TextLine], delimiter: str) -> list[TextLine]:
     """The rows with 1,234.5 or 1.234,5 as 1234.5, if all of them agree on the decimal mark."""
     # Semicolons suggest a locale in which 1.500 is fifteen hundred.
     telling = re.compile(f"[{_SPACES},{'.' if delimiter == ';' else ''}]")
@@ -100,4 +100,6 @@ def with_decimal_points(path: Path, rows: list[Line], delimiter: str) -> list[Li
         )
         raise refusal(path, line, message)
     plain = str.maketrans(dict.fromkeys(f".,{_SPACES}", "") | {marks[0]: "."})
-    return [Line(i, [c.translate(plain) if is_number(c) else c for c in row]) for i, row in rows]
+    return [
+        TextLine(i, [c.translate(plain) if is_number(c) else c for c in row]) for i, row in rows
+    ]

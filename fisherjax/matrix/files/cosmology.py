@@ -8,15 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fisherjax.errors import MatrixError, listing
-from fisherjax.matrix.files.headings import (
-    COVARIANCE,
-    FISHER,
-    kind_in,
-    only,
-    require_kind,
-)
+from fisherjax.matrix.files.headings import COVARIANCE, FISHER, kind_in, only, require_kind
 from fisherjax.matrix.files.layout import Table, named_matrix, parsed
-from fisherjax.matrix.files.text import Line, digits, number, read_text, refusal, require_names
+from fisherjax.matrix.files.text import TextLine, digits, number, read_text, refusal, require_names
 from fisherjax.matrix.record import Record, from_covariance, recorded
 
 _AS_SAVED = re.compile(r"# (\S+(?: \S+)*)\n((?:-?\d\.\d{16}e[-+]\d+ ?)+)\n")
@@ -39,7 +33,7 @@ def read_fisher(path: Path) -> Record:
     header = only(path, _agreeing(table.headers, entries) if entries else table.headers)
     if entries and not header and not table.labels:
         _require_one_each(path, entries, len(table.rows[0].cells))
-        header = Line(1, [entry.name for entry in entries])
+        header = TextLine(1, [entry.name for entry in entries])
     names, matrix = named_matrix(path, table, header)
     if not entries and [item.split()[0] for _, item in table.listed] == names:
         entries = _entries(path, table.listed)  # CosmicFish's header repeats its sidecar
@@ -82,11 +76,11 @@ def _read_table(path: Path) -> Table:
     table = parsed(path, text := read_text(path), spreadsheet=False)
     # In exactly the form that we write, the header is names, even "a," or "matrix".
     if (saved := _AS_SAVED.match(text)) and len(saved[1].split()) == len(saved[2].split()):
-        return table._replace(headers=[Line(1, saved[1].split())], remarks=[], labels=[])
+        return table._replace(headers=[TextLine(1, saved[1].split())], remarks=[], labels=[])
     return table
 
 
-def _agreeing(headers: list[Line], entries: list[_Entry]) -> list[Line]:
+def _agreeing(headers: list[TextLine], entries: list[_Entry]) -> list[TextLine]:
     """The headers that share the most names with the sidecar, and at least one."""
     shared = [len({entry.name for entry in entries} & set(header.cells)) for header in headers]
     return [header for header, n in zip(headers, shared, strict=True) if 0 < n == max(shared)]

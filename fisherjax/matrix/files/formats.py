@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fisherjax.arrays import is_traced
+from fisherjax.core.runtime.arrays import is_traced
 from fisherjax.matrix.files import cosmology, native, spreadsheet
 from fisherjax.matrix.files.text import refusal, write_texts
 from fisherjax.matrix.record import Record

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fisherjax.matrix.files.cells import words
-from fisherjax.matrix.files.text import Line, refusal
+from fisherjax.matrix.files.text import TextLine, refusal
 
 FISHER, COVARIANCE, CORRELATION = "Fisher matrix", "covariance", "correlation matrix"
 
@@ -81,7 +81,7 @@ def require_kind(path: Path, remarks: Sequence[tuple[int | None, str]], kind: st
         raise refusal(path, line, message)
 
 
-def only(path: Path, headers: Sequence[Line]) -> Line | None:
+def only(path: Path, headers: Sequence[TextLine]) -> TextLine | None:
     """The one line that names the parameters, or None if there is none."""
     if other := next((line for line in headers if line.cells != headers[-1].cells), None):
         message = f"Both this line and line {other.number} could name the parameters. Remove one."

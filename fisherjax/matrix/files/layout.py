@@ -18,15 +18,15 @@ from fisherjax.matrix.files.cells import (
     with_decimal_points,
 )
 from fisherjax.matrix.files.headings import is_counting, names_in, numbered_list
-from fisherjax.matrix.files.text import Line, refusal, require_names, square
+from fisherjax.matrix.files.text import TextLine, refusal, require_names, square
 
 _INDEX_HEADINGS = "index", "Unnamed: 0"  # what pandas calls its row numbers
 
 
 class Table(NamedTuple):
-    rows: list[Line]  # the numbers alone
+    rows: list[TextLine]  # the numbers alone
     labels: list[str]  # of the rows. Empty if they have none, or are only counted
-    headers: list[Line]  # the names in each line that could be the header
+    headers: list[TextLine]  # the names in each line that could be the header
     listed: list[tuple[int, str]]  # the items of a numbered list in the comments, by line
     remarks: list[tuple[int, str]]  # all other words, by line
     finished: bool  # whether anything follows the last number
@@ -41,7 +41,7 @@ def parsed(path: Path, text: str, *, spreadsheet: bool) -> Table:
     above, rows = _without_last_words(lines[:start], lines[start:end])
     labels = [cells[0] for _, cells in rows] if _is_labelled(above, rows) else []
     if labels:
-        rows = [Line(i, cells[1:]) for i, cells in rows]
+        rows = [TextLine(i, cells[1:]) for i, cells in rows]
     comments = sorted(comments + [(i, " ".join(cells)) for i, cells in lines[end:]])
     remarks = sorted(comments + [(i, " ".join(cells)) for i, cells in above])
     headers = _headers(text, above, comments, rows, labels, delimiter)
@@ -61,7 +61,7 @@ def parsed(path: Path, text: str, *, spreadsheet: bool) -> Table:
 
 def _lines(
     path: Path, text: str, spreadsheet: bool
-) -> tuple[list[Line], list[tuple[int, str]], str]:
+) -> tuple[list[TextLine], list[tuple[int, str]], str]:
     """The cells, the comments and the delimiter."""
     if stated := re.match(r'"?sep=([^\w\n"])\W*?\n', text):  # a line for Excel
         text = text[stated.end() - 1 :]
@@ -78,13 +78,13 @@ def _lines(
     return lines, [(i, c.strip("# \t")) for i, c in comments.items() if i not in in_use], delimiter
 
 
-def _width(rows: Sequence[Line]) -> int:
+def _width(rows: Sequence[TextLine]) -> int:
     """The most common number of cells, and the larger in a tie."""
     counts = Counter(len(cells) for _, cells in rows)
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _extent(path: Path, lines: list[Line], commented: bool) -> tuple[int, int]:
+def _extent(path: Path, lines: list[TextLine], commented: bool) -> tuple[int, int]:
     """The start and the end of the matrix among `lines`."""
     numeric = [i for i, line in enumerate(lines) if is_row(line.cells)]
     if not numeric:
@@ -98,7 +98,7 @@ def _extent(path: Path, lines: list[Line], commented: bool) -> tuple[int, int]:
     return next(filter(starts, numeric)), end
 
 
-def _is_heading(lines: list[Line], width: int, header_above: bool) -> bool:
+def _is_heading(lines: list[TextLine], width: int, header_above: bool) -> bool:
     """Whether the first of `lines` comes before the matrix, although it is mostly numbers."""
     (line, cells), *below = lines
     firsts = [row.cells[0] for row in below]
@@ -118,20 +118,24 @@ def _is_heading(lines: list[Line], width: int, header_above: bool) -> bool:
     )
 
 
-def _without_last_words(above: list[Line], rows: list[Line]) -> tuple[list[Line], list[Line]]:
+def _without_last_words(
+    above: list[TextLine], rows: list[TextLine]
+) -> tuple[list[TextLine], list[TextLine]]:
     """Both, with a last column of words put first if it labels the rows, and otherwise dropped."""
     last, width = [cells[-1] for _, cells in rows], _width(rows)
     if not above or len(above[-1].cells) > width or any(map(is_number, last)):
         return above, rows
     line, header = above[-1]
     if set(last) == set(header[: width - 1]):
-        return above, [Line(i, [cells[-1], *cells[:-1]]) for i, cells in rows]
+        return above, [TextLine(i, [cells[-1], *cells[:-1]]) for i, cells in rows]
     if len(header) == width and len(rows) < width:
-        return [*above[:-1], Line(line, header[:-1])], [Line(i, row[:-1]) for i, row in rows]
+        return [*above[:-1], TextLine(line, header[:-1])], [
+            TextLine(i, row[:-1]) for i, row in rows
+        ]
     return above, rows
 
 
-def _is_labelled(above: list[Line], rows: list[Line]) -> bool:
+def _is_labelled(above: list[TextLine], rows: list[TextLine]) -> bool:
     firsts, header = [cells[0] for _, cells in rows], above[-1].cells if above else []
     if _width(rows) == 1:
         return False
@@ -146,29 +150,29 @@ def _is_labelled(above: list[Line], rows: list[Line]) -> bool:
 
 def _headers(
     text: str,
-    above: list[Line],
+    above: list[TextLine],
     comments: list[tuple[int, str]],
-    rows: list[Line],
+    rows: list[TextLine],
     labels: list[str],
     delimiter: str,
-) -> list[Line]:
+) -> list[TextLine]:
     """The best candidates: those that repeat the labels, then those in the rows' delimiter."""
     p, corner = _width(rows), bool(labels)
     if p == 1 and above:  # any title would fit, but a single word may be the name above a unit
         rivals = [line for line in above[:-1] if " " not in line.cells[0]]
         above = [*rivals, above[-1]] if len(above[-1].cells) == 1 else above[-1:]
-    whole = [Line(i, cells) for i, cells in above if p <= len(cells) <= p + corner]
-    cuts = [Line(i, cut) for i, cells in whole for cut in (cells[:p], cells[-p:])]
+    whole = [TextLine(i, cells) for i, cells in above if p <= len(cells) <= p + corner]
+    cuts = [TextLine(i, cut) for i, cells in whole for cut in (cells[:p], cells[-p:])]
     if repeating := [line for line in cuts if set(line.cells) == set(labels)]:
         return repeating[-1:]
     if delimiter != BLANKS and whole:
         cornered = [line for line in whole if not line.cells[0]]
-        return [Line(i, cells[-p:]) for i, cells in cornered or whole]
+        return [TextLine(i, cells[-p:]) for i, cells in cornered or whole]
     comments = [(i, comment) for i, comment in comments if i < rows[0].number]
     listed = numbered_list(comments)
     found = []
     if len(listed) == p:
-        found.append(Line(listed[0][0], [item.split()[0] for _, item in listed]))
+        found.append(TextLine(listed[0][0], [item.split()[0] for _, item in listed]))
     skipped = {i for i, _ in listed if found or len(listed) > 1}
     # The header need not have the rows' delimiter, and only tabs can part names with spaces.
     raw = text.split("\n", rows[0].number)
@@ -176,11 +180,11 @@ def _headers(
     for i, words in sorted(comments + bare):
         names = names_in(words, p) or (names_in(words, p + 1) if corner else None)
         if names and i not in skipped:
-            found.append(Line(i, names[-p:]))
+            found.append(TextLine(i, names[-p:]))
     return [line for line in found if set(line.cells) == set(labels)] or found
 
 
-def named_matrix(path: Path, table: Table, header: Line | None) -> tuple[list[str], np.ndarray]:
+def named_matrix(path: Path, table: Table, header: TextLine | None) -> tuple[list[str], np.ndarray]:
     """The names, from `header` or else the labels, and the matrix in their order."""
     rows = table.rows
     if header is None and not table.labels:
@@ -194,7 +198,7 @@ def named_matrix(path: Path, table: Table, header: Line | None) -> tuple[list[st
     if header:
         require_names(path, header.cells, [header.number] * len(header.cells))
     require_names(path, table.labels, [line.number for line in rows])
-    top, names = header or Line(1, table.labels)
+    top, names = header or TextLine(1, table.labels)
     if table.labels:
         # An accent or a space may be encoded in two ways that look alike.
         place = {unicodedata.normalize("NFKC", name): i for i, name in enumerate(names)}

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import PyTree
+from fisherjax.core.inputs.parameters import ravel, require_distinct
+from fisherjax.core.linalg.inverse import Doubt
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.precision import working_dtype
 from fisherjax.errors import FisherError, PrecisionError
 from fisherjax.matrix.entries import symmetric
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.matrix.files.text import read_text, refusal
-from fisherjax.matrix.inverse import Doubt
 from fisherjax.matrix.record import Record
-from fisherjax.parameters import ravel, require_distinct
-from fisherjax.precision import working_dtype
 
 _FORMAT, _VERSION = "fisherjax.Fisher", 1
 _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}

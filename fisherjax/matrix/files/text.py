@@ -17,7 +17,7 @@ MOST_BYTES = 256_000_000
 _LIMIT = "Files hold up to 256 MB, which is about 3,000 parameters."
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     number: int
     cells: list[str]
 
@@ -79,7 +79,7 @@ def require_names(path: Path, names: Sequence[str], lines: Sequence[int]) -> Non
             raise refusal(path, line, f"{fault}. Give each parameter a name of its own.")
 
 
-def square(path: Path, rows: Sequence[Line], p: int, finished: bool) -> np.ndarray:
+def square(path: Path, rows: Sequence[TextLine], p: int, finished: bool) -> np.ndarray:
     """The symmetric matrix in `rows`. It is `finished` if a line break follows the last."""
     matrix = np.empty((min(p, len(rows)), p))
     for i, (line, cells) in enumerate(rows):

@@ -6,7 +6,6 @@ ones, the way may be curved, so one parameter is held there while the others des
 
 from typing import Any, NamedTuple
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.directions import (
     Directions,
@@ -19,7 +18,8 @@ from fisherjax.core.optimise.confirm.shapes import Trials, examine, shapes_after
 from fisherjax.core.optimise.descent import descend
 from fisherjax.core.optimise.objective import Effort, Objective, negligible, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status, is_cut_short, unevaluated
-from fisherjax.engine.control import either, loop, when
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import either, loop, when
 
 _MOVES = 12  # to a lower value, beyond one for each parameter, before the search gives up
 _HELD_DESCENTS = 8  # at one point, along combinations. A network can have hundreds of curved ridges

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace, unequal_shares
+from fisherjax.core.linalg.factorings import eigh, solve_positive
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status
-from fisherjax.engine.control import when
-from fisherjax.engine.linalg import eigh, solve_positive
+from fisherjax.core.runtime.arrays import Array, namespace, unequal_shares
+from fisherjax.core.runtime.control import when
 
 # Pairs are for a search that converged, and for one that did not.
 _RESTLESS = 1e-2, 1e-3  # Newton's next step, as a share of the parameter

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace, unequal_shares
+from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import (
     Effort,
@@ -16,8 +16,8 @@ from fisherjax.core.optimise.objective import (
     observation_size,
 )
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
-from fisherjax.engine.control import each, either, loop, when
-from fisherjax.engine.linalg import eigh
+from fisherjax.core.runtime.arrays import Array, namespace, unequal_shares
+from fisherjax.core.runtime.control import each, either, loop, when
 
 # Distances are in standard errors, and changes of the value in units of one observation.
 _REACH = 2.5  # of the search for kinks

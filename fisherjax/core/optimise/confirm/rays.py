@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.directions import Direction
 from fisherjax.core.optimise.objective import Effort, Objective, Value, negligible, observation_size
 from fisherjax.core.optimise.outcome import Outcome
 from fisherjax.core.optimise.step import resolution
-from fisherjax.engine.control import either, loop
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import either, loop
 
 _RATIO = 4  # between one distance and the next
 _SHORTEST, _LONGEST = 1e-6, 1e7  # distances, as multiples of a parameter's size

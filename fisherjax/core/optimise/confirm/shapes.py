@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fisherjax.arrays import Array, namespace
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.directions import Direction, Directions
 from fisherjax.core.optimise.confirm.rays import Ray, walk
 from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
-from fisherjax.engine.control import each
+from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.control import each
 
 _OFF_CENTRE = 0.01  # standard errors along a redundancy
 _FAIR = 0.02  # of the way to the rise, for which the other side must stay level

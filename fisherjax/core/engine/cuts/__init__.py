@@ -1,0 +1,1 @@
+"""The two cuts of a likelihood: at its linear predictors, and where it meets y."""

@@ -1,0 +1,154 @@
+"""A pass over data, and the compiled pieces from which each driver runs it."""
+
+from collections.abc import Callable
+from functools import partial, reduce, wraps
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import equal_groups
+from fisherjax.core.runtime.devices import Shards, on_cpu
+from fisherjax.core.runtime.precision import full_products
+
+
+class Chunk(NamedTuple):
+    """Rows `start` onward. All are real, but those outside `mask` count elsewhere."""
+
+    rows: PyTree
+    mask: jax.Array
+    start: Any
+
+
+class Job(Protocol):
+    """A pass over data. States merge by addition. Equal jobs share compiled code."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def work(self) -> float:
+        """About how many numbers one row gives rise to."""
+
+    def __hash__(self) -> int: ...
+
+    def chunk_rows(self, alone: bool) -> int:
+        """Rows in a chunk. One that runs `alone` on the machine is larger, for XLA to divide."""
+
+    def prepare(self, arguments: PyTree) -> PyTree:
+        """The work that all chunks share."""
+
+    def start(self, shared: PyTree) -> PyTree: ...
+
+    def step(self, shared: PyTree, state: PyTree, chunk: Chunk) -> PyTree: ...
+
+    def finish(self, shared: PyTree, state: PyTree) -> PyTree: ...
+
+
+def _piece[Function: Callable[..., Any]](
+    *static: int, **options: Any
+) -> Callable[[Function], Function]:
+    """Compiles a function whose first argument is a job."""
+
+    def decorate(f: Any) -> Any:
+        @wraps(f)
+        def run(job: Job, *args: Any) -> Any:
+            with full_products(job.dtype):
+                return f(job, *args)
+
+        return jit(0, *static, **options)(run)
+
+    return decorate
+
+
+@_piece(1)
+def whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
+    """The fold as one program, which JAX can transform."""
+    shared = job.prepare(arguments)
+    return job.finish(shared, _loop(job, shared, rows, n, job.chunk_rows(alone=True), 0))
+
+
+def _padded(job: Job, length: int, size: int, n: Any, arguments: PyTree, rows: PyTree) -> PyTree:
+    """The fold over the first `n` of `length` rows, in chunks of `size`. It serves any `n`."""
+    shared = job.prepare(arguments)
+
+    def step(i: Any, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(rows, length, size, i * size, n, 0))
+
+    if size == length:
+        return job.finish(shared, step(0, job.start(shared)))
+    return job.finish(shared, jax.lax.fori_loop(0, -(-n // size), step, job.start(shared)))
+
+
+padded, briefly_padded = _piece(1, 2)(_padded), _piece(1, 2, brief=True)(_padded)
+
+
+@_piece(1, 2)
+def sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
+    """Each device folds the rows that it holds, and only the sums travel."""
+    length, axes = n // shards.size, shards.axes
+
+    def own(arguments: PyTree, rows: PyTree) -> PyTree:
+        shared, size = job.prepare(arguments), job.chunk_rows(alone=not on_cpu())
+        state = _loop(
+            job, shared, rows, length, size, jax.lax.axis_index(axes).astype(int) * length
+        )
+        return job.finish(
+            shared, jax.tree.map(lambda v: jax.lax.psum(v, axes).astype(v.dtype), state)
+        )
+
+    specs = PartitionSpec(), PartitionSpec(axes)
+    run = jax.shard_map(own, mesh=shards.mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return run(shards.spread(arguments), shards.spread(rows, axes))
+
+
+def _loop(job: Job, shared: PyTree, rows: PyTree, n: int, most: int, offset: Any) -> PyTree:
+    count, size = equal_groups(n, most)
+
+    def step(i: Any, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(rows, n, size, i * size, n, offset))
+
+    if count == 1:
+        return step(0, job.start(shared))
+    # Reverse mode then keeps one chunk's intermediate values, not those of every row.
+    return jax.lax.fori_loop(0, count, jax.checkpoint(step, prevent_cse=False), job.start(shared))
+
+
+def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: Any) -> Chunk:
+    """Rows `first` to `end`, at most `size`. A short chunk slides back over real rows: no copy."""
+    top = jnp.minimum(first, length - size)
+    index = top + jnp.arange(size)
+    sliced = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, top, size), rows)
+    return Chunk(sliced, (index >= first) & (index < end), offset + top)
+
+
+@_piece()
+def prepare(job: Job, arguments: PyTree) -> PyTree:
+    return job.prepare(arguments)
+
+
+@_piece()
+def start(job: Job, shared: PyTree) -> PyTree:
+    return job.start(shared)
+
+
+@_piece(donate=2)
+def advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: Array) -> PyTree:
+    """The new state, and a value to wait on: the state itself is given away at the next call."""
+    size, (first, end, offset) = job.chunk_rows(alone=False), span
+    length = next(map(len, jax.tree.leaves(block)), 1 << 30)
+
+    def step(i: jax.Array, state: PyTree) -> PyTree:
+        return job.step(shared, state, _chunk(block, length, size, first + i * size, end, offset))
+
+    count = (end - first + size - 1) // size
+    return jax.lax.fori_loop(0, count, step, state), count
+
+
+@_piece()
+def finish(job: Job, shared: PyTree, states: list[PyTree]) -> PyTree:
+    return job.finish(shared, reduce(partial(jax.tree.map, jnp.add), states))

@@ -1,0 +1,1 @@
+"""Parameters, data frames, ids and streams, as checked arrays."""

@@ -1,0 +1,1 @@
+"""Factorings, and inverses and Schur complements at any rank."""

@@ -1,0 +1,61 @@
+"""Helpers for code that runs on NumPy values in a direct call, and on traced ones otherwise."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.core.runtime.devices import fetched
+
+type PyTree = Any
+type Array = jax.Array | np.ndarray
+_TRACER = jax.core.Tracer
+
+
+def is_traced(tree: PyTree) -> bool:
+    """Whether any leaf is a placeholder of `jit`, `vmap` or `grad`."""
+    if isinstance(tree, np.ndarray | np.generic):  # the usual case, in a step on the host
+        return False
+    return any(issubclass(kind, _TRACER) for kind in set(map(type, jax.tree.leaves(tree))))
+
+
+def inside_jit() -> bool:
+    """There, even a copy of a concrete value is traced."""
+    return is_traced(jax.device_put(0))
+
+
+def namespace(tree: PyTree) -> Any:
+    """`jax.numpy` for traced values. Otherwise NumPy, in which a new shape compiles nothing."""
+    return jnp if is_traced(tree) else np
+
+
+def on_host(array: Any) -> Any:
+    return array if is_traced(array) else fetched(array)
+
+
+def frozen(tree: PyTree) -> PyTree:
+    """Without derivatives. What is not traced stays as it is."""
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
+
+
+def nan_unless(ok: Any, value: Any) -> Any:
+    """`value`, or NaN. A product makes the derivatives NaN too, where a select would give 0."""
+    return value * namespace((ok, value)).where(ok, 1, np.nan).astype(value.dtype)
+
+
+def golden_shares(steps: Any) -> Any:
+    """Returns a share between 0 and 1 for each of `steps`, spread evenly and with no period."""
+    return steps * ((5**0.5 - 1) / 2) % 1
+
+
+def unequal_shares(count: int) -> np.ndarray:
+    """Returns factors near 1, so that steps taken together neither cancel nor keep a symmetry."""
+    return 1 + np.cos(np.arange(count) ** 1.5) / 3
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that JAX can read in place."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -1,0 +1,169 @@
+"""The one trace: a user's function, as it behaves now, as a program that is compiled once."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import jax
+import numpy as np
+
+from fisherjax.core.inputs.data import may_hold_inf
+from fisherjax.core.runtime.precision import full_products
+from fisherjax.core.tracing.jaxprs import (
+    fingerprint,
+    flatten,
+    float_literals,
+    has_foreign_rules,
+    loop_bodies,
+    opened,
+    structure,
+)
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.program import Program
+from fisherjax.core.tracing.rewrites.repairs import Roles, repair
+from fisherjax.core.tracing.rewrites.single_precision import has_steps
+
+_UNCACHED = jax.make_user_context()  # under a new value, JAX finds none of its earlier traces
+_SEEN_BODIES: WeakSet[Any] = WeakSet()
+
+
+class Origin(NamedTuple):
+    """What an input was before it became a placeholder of the working type."""
+
+    narrow: np.dtype | None = None  # its type, if that was a narrower float
+    infinite: bool = False  # whether it may hold an inf
+
+
+def origin_of(array: Any, dtype: np.dtype, is_response: bool, working: np.dtype) -> Origin:
+    """Returns the `Origin` of values that came as `dtype`. `array` may be a placeholder.
+
+    Then only a response is taken to hold an inf, since that would slow every sum of bumps in x.
+    """
+    if not jax.numpy.issubdtype(dtype, np.floating):
+        return Origin()
+    is_narrow = dtype.itemsize < working.itemsize
+    return Origin(dtype if is_narrow else None, may_hold_inf(array, unread=is_response))
+
+
+def trace(
+    fn: Callable[..., Any],
+    theta: jax.ShapeDtypeStruct,
+    data: Sequence[jax.ShapeDtypeStruct],
+    responses: int,
+    owners: Sequence[Callable[..., Any]],
+    sources: Sequence[Callable[[], Origin]] | None,
+) -> tuple[Likelihood, list[Any]]:
+    """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
+
+    An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
+    The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
+    Results after the first are `extras`. Only a function that is differentiated needs repairs, and
+    for those the `sources` of its data.
+    """
+    dtype = np.dtype(theta.dtype)
+
+    def traced() -> tuple[Any, dict[Any, Any], "_Family"]:
+        with full_products(dtype):
+            closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
+        jaxpr, consts = opened(closed)
+        literals = float_literals(jaxpr)
+        key: tuple[Any, ...] = structure(jaxpr, literals), responses
+        if has_foreign_rules(jaxpr):
+            # A derivative rule is traced later, and bakes in whatever it closes over.
+            key += (*map(_Identity, owners), fingerprint(consts), *literals)
+        return closed, literals, _family(key)
+
+    closed, literals, family = traced()
+    if _may_be_stale(opened(closed)[0], is_new=not family.members):
+        with _UNCACHED(object()):
+            closed, literals, family = traced()
+    jaxpr, consts = opened(closed)
+    changing = family.changing(literals)
+    consts, known = [*consts, *changing.values()], None
+    if sources is not None:
+        used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}
+        pairs = zip(sources, jaxpr.invars[1:], strict=True)
+        known = (
+            *(source() if id(var) in used else Origin() for source, var in pairs),
+            *(origin_of(value, value.dtype, False, dtype) for value in consts),
+        )
+    if known not in family.members:
+        program = flatten(closed, dtype, hoist=changing)
+        needed = known and _needed(program, known)
+        if needed not in family.members:
+            family.members[needed] = _analyse(program, len(data), responses, needed)
+        family.members[known] = family.members[needed]
+    return family.members[known], consts
+
+
+def _needed(program: Program, sources: Sequence[Origin]) -> tuple[Origin, ...]:
+    """Returns `sources` without the types that cannot matter, so that others share the code."""
+    pairs = zip(program.inputs[1:], sources, strict=True)
+    matters = has_steps(program, (var for var, source in pairs if source.narrow is not None))
+    return tuple(source if matters else source._replace(narrow=None) for source in sources)
+
+
+def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
+    """Whether JAX may have reused its trace of a loop's body, and missed a global that changed."""
+    bodies = list(loop_bodies(jaxpr))
+    is_stale = any(is_new or body in _SEEN_BODIES for body in bodies)
+    _SEEN_BODIES.update(bodies)
+    return is_stale
+
+
+@dataclass
+class _Family:
+    """The traces that differ only in their Python floats, and in the sources of their inputs."""
+
+    numbers: list[Any] | None = None  # the key of each float, or None once it has changed
+    members: dict[Any, Likelihood] = field(default_factory=dict)
+
+    def changing(self, literals: dict[Any, Any]) -> dict[Any, Any]:
+        """Returns the `literals` that have had another value. They become arguments."""
+        pairs = zip(self.numbers or literals, literals, strict=True)
+        numbers = [new if new == old else None for old, new in pairs]
+        if numbers != self.numbers:
+            self.numbers, self.members = numbers, {}
+        return {key: value for key, value in literals.items() if key not in numbers}
+
+
+@lru_cache(maxsize=128)
+def _family(key: Any) -> _Family:
+    """A place to keep results, without keeping the jaxpr and its constants as an argument."""
+    return _Family()
+
+
+class _Identity:
+    """A key for a function that need not be hashable. A bound method is new at each access."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.parts = getattr(fn, "__func__", fn), getattr(fn, "__self__", None)
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self.parts)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and all(
+            a is b for a, b in zip(self.parts, other.parts, strict=True)
+        )
+
+
+def _analyse(
+    program: Program, leaves: int, responses: int, sources: Sequence[Origin] | None
+) -> Likelihood:
+    theta, *rest = program.inputs
+    used = {*program.consumers, *program.outputs}
+    read = tuple(i for i in range(leaves) if rest[i] in used)
+    data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
+    program = program.part((theta, *data, *consts), program.outputs)
+    if sources is not None:
+        pairs = list(zip(rest, sources, strict=True))
+        infinite = [var for var, source in pairs if source.infinite]
+        narrow = {var: source.narrow for var, source in pairs if source.narrow is not None}
+        program = repair(program, Roles([theta], data, infinite, narrow), theta.dtype)
+    ys = tuple(rest[i] for i in read if i < responses)
+    return Likelihood(
+        replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras
+    )

@@ -1,0 +1,75 @@
+"""Parameters that cancel out of the likelihood, such as the intercept of a Cox model.
+
+Their information is rounding error, which a matrix scaled to a unit diagonal cannot tell from
+little information in small units.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.core.engine.cuts.cut import cut_of
+from fisherjax.core.engine.line import Line, natural_scale
+from fisherjax.core.engine.passes import Columns
+from fisherjax.core.runtime.arrays import frozen, namespace
+from fisherjax.core.runtime.compiling import jit, jit_if_traced
+from fisherjax.core.runtime.precision import full_products
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.program import total_size
+
+
+def can_cancel(likelihood: Likelihood) -> bool:
+    """Not if all parameters enter through one product with the data."""
+    cut = cut_of(likelihood)
+    return cut.chained or bool(cut.direct) or total_size(cut.etas) > 1 or len(cut.lookups) > 1
+
+
+def looks_cancelled(theta: np.ndarray, information: np.ndarray) -> bool:
+    """Whether one observation says so little about some parameter that it may be nothing."""
+    size = np.where(theta == 0, 1e-4, np.minimum(np.abs(theta), 1))
+    faint = np.abs(information) * size**2 < np.finfo(theta.dtype).eps ** 0.4
+    return bool(faint.any())
+
+
+@jit(0, 1, brief=True)
+def cancelled(
+    likelihood: Likelihood,
+    order: int,
+    theta: Any,
+    consts: list[Any],
+    information: jax.Array,
+    sample: Columns,
+) -> jax.Array:
+    """For each parameter, whether its scores and its `information` are rounding error.
+
+    Between points that are almost the same, a real score barely changes, and rounding error changes
+    wholly. The points are away from `theta`, where all scores may vanish because the fit is exact.
+    """
+    eps, modes = float(jnp.finfo(theta.dtype).eps), likelihood.modes(order)
+    size = jnp.where(theta == 0, 1, jnp.abs(theta))
+    direction = Line(theta, consts, jnp.minimum(natural_scale(theta, information), size)).direction
+    steps = 1e-2 + eps**0.6 * jnp.arange(6, dtype=theta.dtype)
+
+    def score(t: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
+        at = theta + t * direction
+        f = likelihood.near(at, row, consts)
+        return modes.gradient(lambda moved: jnp.sum((w > 0) * f(moved)))(at)
+
+    with full_products(theta.dtype):
+        scores = jax.lax.map(lambda t: jax.vmap(partial(score, t))(*sample), steps)
+    noise, power = jnp.var(scores, axis=0).mean(axis=0), jnp.mean(scores**2, axis=(0, 1))
+    # Terms of size g leave noise of about (eps g)² in a squared score, and eps g² in a Hessian.
+    # More than that comes from rows outside the sample.
+    return (noise > 1e-2 * power) & (jnp.abs(information) < 1e4 * noise / eps)
+
+
+@jit_if_traced()
+def without(matrix: Any, information: Any, absent: Any) -> tuple[Any, Any]:
+    """Both with exact zeros for the `absent` parameters. The matrix keeps its derivatives."""
+    xp = namespace((matrix, information, absent))
+    matrix, absent = xp.asarray(matrix), xp.asarray(absent)
+    lost = frozen(xp.where(absent[:, None] | absent, matrix, 0))
+    return matrix - lost, xp.where(absent, 0, information)

@@ -1,0 +1,85 @@
+"""After a failure: a slower pass that says what went wrong in each row."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.passes import Arguments, Columns, Pass, RowGradients, write_rows
+from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.tracing.program import Op
+from fisherjax.core.verify.differences import Differences
+
+
+class Found(NamedTuple):
+    """Flags, with rows on the first axis."""
+
+    missing: list[Any]  # for each leaf of the data
+    indices: list[tuple[Any, Any]]  # for each check of an index, with the index
+    value: Any
+    derivative: Any
+
+
+@dataclass(frozen=True)
+class Faults(RowGradients):
+    @property
+    def checks(self) -> list[Op]:
+        return [op for op in self.likelihood.program.ops if op.name == "outside"]
+
+    def flags(self, arguments: Arguments, chunk: Chunk) -> Found:
+        return jax.vmap(partial(self._row, arguments), axis_size=len(chunk.mask))(*chunk.rows)
+
+    def _row(self, arguments: Arguments, row: list[Any], weight: Any) -> Found:
+        theta, consts, filler = arguments
+        program, modes = self.likelihood.program, self.modes
+        counts = True if filler is None else weight != 0
+        f = self.likelihood.near(theta, row, consts)
+        if self.likelihood.value.shape and modes.forward:
+            jet = modes.jet(lambda t: f(theta + t), jnp.zeros((), self.dtype), self.order)
+            derivative = ~jnp.isfinite(jet).all(axis=0)
+        else:  # in the mode that failed, which may be NaN where another is not
+            gradient = modes.gradient(lambda moved: f(moved).sum())
+            if self.order == 1:
+                slope = gradient(theta)
+            else:
+                slope, product = modes.hessian_product(gradient, theta)
+                slope += product(jnp.ones_like(theta))
+            derivative = ~jnp.isfinite(slope).all()
+        indices = [
+            program.part(program.inputs, (op.outputs[0], op.inputs[0]))(theta, *row, *consts)
+            for op in self.checks
+        ]
+        # A joint model's rows are on the first axis of its data.
+        missing = [jnp.isnan(v).any(axis=tuple(range(1, v.ndim))) for v in row]
+        return Found(
+            [flags & counts for flags in missing],
+            [(flags & counts, index) for flags, index in indices],
+            ~jnp.isfinite(f(theta)) & counts,
+            derivative & counts,
+        )
+
+
+@dataclass(frozen=True)
+class Located(Pass):
+    """Gives `job.flags` for all `n` rows."""
+
+    job: Faults | Differences
+    n: int
+
+    def chunk_rows(self, alone: bool) -> int:
+        return self.job.chunk_rows(alone)
+
+    def start(self, arguments: PyTree) -> PyTree:
+        data = [jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data]
+        weights = jnp.ones((1, *self.likelihood.value.shape))
+        chunk = Chunk(Columns(data, weights), jnp.ones(1, bool), 0)
+        shapes = jax.eval_shape(self.job.flags, arguments, chunk)
+        return jax.tree.map(lambda s: jnp.zeros((self.n, *s.shape[1:]), s.dtype), shapes)
+
+    def step(self, arguments: PyTree, state: PyTree, chunk: Chunk) -> PyTree:
+        return jax.tree.map(
+            partial(write_rows, chunk=chunk), state, self.job.flags(arguments, chunk)
+        )

@@ -1,0 +1,1 @@
+"""Checks on models in which a row may enter the terms of other rows."""

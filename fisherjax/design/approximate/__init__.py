@@ -1,0 +1,1 @@
+"""Designs whose points have any weights."""

@@ -1,0 +1,1 @@
+"""Conditions on a whole design, and moves that keep to them."""

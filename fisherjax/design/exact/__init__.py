@@ -1,0 +1,1 @@
+"""Designs of whole runs."""

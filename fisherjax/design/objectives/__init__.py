@@ -1,0 +1,1 @@
+"""A criterion as the concave function that a search maximises."""

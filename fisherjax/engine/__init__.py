@@ -1,1 +1,0 @@
-"""Tracing a log-likelihood, finding its structure, and folding its derivatives over data."""

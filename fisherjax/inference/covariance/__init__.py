@@ -1,0 +1,1 @@
+"""The covariances of an estimate."""

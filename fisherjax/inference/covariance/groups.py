@@ -1,0 +1,46 @@
+"""Cluster ids of any type, as integer codes."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fisherjax.core.inputs.ids import read_labels
+from fisherjax.core.runtime.arrays import Array, is_traced
+
+type Groups = tuple[Array, int]  # each row's code, and a number above all codes
+
+
+def read_groups(ids: Any, kept: Array) -> Groups:
+    """Rows that are not `kept` may have any id."""
+    return coded(read_labels(ids, kept))
+
+
+def coded(labels: Array) -> Groups:
+    if is_traced(labels) or labels.dtype.kind not in "OUST":
+        return _coded(labels)
+    known: dict[Any, int] = {}  # faster than sorting text, and it may be of mixed types
+    codes = np.array([known.setdefault(label, len(known)) for label in labels.tolist()])
+    return codes, len(known)
+
+
+def _coded(labels: Array) -> Groups:
+    if is_traced(labels):
+        return jnp.unique(labels, size=len(labels), return_inverse=True)[1], len(labels)
+    values, codes = np.unique(labels, return_inverse=True)
+    return codes, len(values)
+
+
+def crossed(ways: Sequence[Groups]) -> Groups:
+    """The groups of rows that agree in all of these ways."""
+    return reduce(lambda a, b: _coded(a[0] * b[1] + b[0]), ways)
+
+
+def occupied(groups: Groups, kept: Array) -> Any:
+    """How many groups hold a row that is `kept`."""
+    codes, size = groups
+    if is_traced((codes, kept)):
+        return jnp.zeros(size, bool).at[codes].max(kept).sum()
+    return (np.bincount(codes[kept]) > 0).sum()

@@ -1,0 +1,57 @@
+"""A Gaussian model as least squares, with its noise held as it is at the start.
+
+Far from the estimate, the Gauss–Newton matrix is a much safer guide than the Hessian. And an
+unknown noise level cannot then grow to explain a poor start.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import jax
+import jax.numpy as jnp
+
+from fisherjax.core.engine.cuts.assemble import Curvature
+from fisherjax.core.engine.cuts.curvature import Local, from_factors
+from fisherjax.core.engine.cuts.seam import Seam, body_of, generic_sum
+from fisherjax.core.engine.expansion import Expand
+from fisherjax.core.engine.information import Prepared
+from fisherjax.core.engine.passes import Arguments, Flags
+from fisherjax.core.engine.problem import constant
+from fisherjax.core.runtime.arrays import PyTree, frozen
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.inference.fitting.objective import Term, term
+from fisherjax.information.expectation.job import SeamPass, body_problem
+from fisherjax.information.given import Given
+from fisherjax.models.gaussian import Gaussian, as_real
+
+
+def least_squares(model: Gaussian, given: Given) -> Term:
+    def residuals(params: PyTree, y: jax.Array, *x: PyTree) -> tuple[jax.Array, jax.Array]:
+        start = given.layout.unravel(jnp.asarray(frozen(given.theta)))
+        mean, noise = model.parts(params, *x)[0], model.parts(start, *x)[1]
+        return jnp.zeros(()), noise.whiten(as_real(y.reshape(mean.shape) - mean)).ravel()
+
+    problem = constant(given.trace(residuals, model.sources))
+    seam = _seam(problem.likelihood)
+    return term(body_problem(problem, seam), Squares(seam.body, 1, False, False, seam))
+
+
+@lru_cache(maxsize=128)
+def _seam(whole: Likelihood) -> Seam:
+    return Seam(body_of(whole, whole.extras, generic_sum, with_y=True), whole.extras, ())
+
+
+@dataclass(frozen=True)
+class Squares(SeamPass, Expand):
+    """Gives the `Expansion` of ½ Σ w r², with JᵀJ for its matrix. The seam holds r."""
+
+    def prepare(self, arguments: Arguments) -> Prepared:
+        return super().prepare(arguments)._replace(common=[None])
+
+    def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
+        ((r, J),), flags = self.linear(prepared.common, local, flags)
+        root = self.factor(jnp.concatenate([jnp.asarray(J), r[..., None]], axis=-1))
+        half = local.weights @ jnp.sum(r**2, axis=1) / 2
+        return from_factors(root, root, local.weights)._replace(
+            sums=jnp.stack([half, half, 0 * half, 0 * half])
+        ), flags

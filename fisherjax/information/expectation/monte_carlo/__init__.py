@@ -1,0 +1,1 @@
+"""Expectations over draws from a sampler."""

@@ -1,0 +1,1 @@
+"""Expectations by integrating or summing over a support."""
