@@ -26,7 +26,6 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
-from fisherjax.inference.covariance.kinds import cluster, hac
 from fisherjax.inference.estimates import Derived
 from fisherjax.inference.fit import fit
 from fisherjax.inference.hypotheses import ChiSquared, lr_test, score_test, wald_test

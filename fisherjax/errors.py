@@ -1,6 +1,7 @@
 """What fisherjax raises. Every message names a cause and a remedy."""
 
 import inspect
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+_PACKAGE = Path(__file__).parent
 
 
 class FisherError(Exception):
@@ -82,8 +85,8 @@ class DivergenceWarning(SingularWarning):
 
 def warn(message: str, kind: type[Warning]) -> None:
     """The warning belongs to the first caller outside this package."""
-    level, frame, package = 1, inspect.currentframe(), Path(__file__).parent
-    while frame and package in Path(frame.f_code.co_filename).parents:
+    level, frame = 1, inspect.currentframe()
+    while frame and _PACKAGE in Path(frame.f_code.co_filename).parents:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, kind, stacklevel=level)
 
@@ -116,3 +119,10 @@ def name_rows(rows: np.ndarray, noun: str = "row") -> str:
 def is_from_callback(error: Exception) -> bool:
     """Which is how a solver says, from compiled code, that it gave up."""
     return "callback" in str(error).lower()
+
+
+def is_own_assertion(error: Exception) -> bool:
+    """Whether `error` is a failed `assert` of this package, which no handler may hide."""
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    # JAX drops its own frames, so one of ours may come last for an assertion of JAX's.
+    return _PACKAGE in Path(last.filename).parents and (last.line or "").startswith("assert ")

@@ -14,7 +14,7 @@ from oracle import close
 
 import fisherjax as fj
 from fisherjax.core.engine import fold
-from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import StreamedRows
 
 N, BETA = 6000, np.array([0.3, -0.5, 0.2])
 RNG = np.random.default_rng(0)
@@ -33,7 +33,7 @@ MODEL = fj.Model(loglik, fj.support.binary)
 @pytest.fixture(autouse=True)
 def many_blocks(monkeypatch):
     monkeypatch.setattr(fold, "_BLOCK_BYTES", 1)
-    monkeypatch.setattr(Problem, "block_rows", 700)
+    monkeypatch.setattr(StreamedRows, "block_rows", 700)
 
 
 def streamed(edges=(0, 0, 1, 8, 2500, 2500, 2600, N), **columns):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fisherjax.core.inputs.keys import key_bits
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.core.runtime.settings import lenient
@@ -29,7 +30,6 @@ from fisherjax.design.source import Source, as_source
 from fisherjax.design.spaces import BoxSpace, as_space
 from fisherjax.design.study import Study, bind
 from fisherjax.errors import DesignError
-from fisherjax.information.expectation.monte_carlo.simulation import key_bits
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import ModelLike, as_model
 

@@ -11,11 +11,12 @@ from fisherjax.core.runtime.devices import require_room
 from fisherjax.design.draws import Draws
 from fisherjax.design.spaces import BoxSpace, Space
 from fisherjax.errors import DesignError, FisherError, ModelError, is_from_callback
+from fisherjax.information.expectation.choice import expectation_of
 from fisherjax.information.expected import expected
 from fisherjax.information.given import gather
 from fisherjax.information.rowwise import Rowwise
 from fisherjax.matrix.fisher import Fisher
-from fisherjax.models.model import Joint, Model
+from fisherjax.models.model import Model
 
 _CHECKED = 32  # rows in a check, always as many so that it compiles once
 
@@ -91,7 +92,7 @@ class Source:
 
     def _explain(self, k: int, points: np.ndarray) -> NoReturn:
         """Raise what `expected` raises at these points."""
-        space, joint = self.space, isinstance(self.model, Joint)
+        space, joint = self.space, self.model.is_joint
         where = [] if self.draws.single else [f"draw {k}"]
         x, weights = space.x(points[:1]), None
         if isinstance(space, BoxSpace):
@@ -114,7 +115,7 @@ class Source:
 
     def with_errors(self, points: np.ndarray, weights: np.ndarray) -> Fisher | None:
         """A simulated design's information with its `mc_error`, if one call can give it."""
-        if not self.draws.single or isinstance(self.model, Joint):
+        if not self.draws.single or self.model.is_joint:
             return None
         x = self.space.x(points)
         return expected(self.model, self.draws.params(0), x, weights=weights, **self.simulation)
@@ -136,7 +137,8 @@ def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int |
     if given.joint:
         data = data.holding([leaf[0] for leaf in data.arrays])
     simulation = {"key": key, "draws": 10_000 if samples is None else samples}
-    rowwise = Rowwise(model, replace(given, data=data), len(draws.thetas) > 1, **simulation)
+    expectation = expectation_of(model, replace(given, data=data), **simulation)
+    rowwise = Rowwise(expectation, many=len(draws.thetas) > 1)
     if rowwise.is_traced:
         raise DesignError("The search for a design runs outside jit, vmap and grad.")
     return Source(model, draws, space, rowwise, simulation, np.zeros(len(given.theta), bool))

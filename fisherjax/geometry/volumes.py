@@ -17,7 +17,7 @@ from fisherjax.design.criteria import D
 from fisherjax.errors import InferenceError, MatrixError, ParameterError, RegularityError, listing
 from fisherjax.geometry.cubature import Axis, settled
 from fisherjax.geometry.metric import Field, field, metric, two_points
-from fisherjax.inference.covariance.kinds import expected_at
+from fisherjax.inference.covariance.independent import expected_at
 from fisherjax.inference.hypotheses import require_fit
 from fisherjax.inference.result import Fit
 from fisherjax.information.expected import expected

@@ -11,13 +11,14 @@ from fisherjax.core.optimise.box import Box
 from fisherjax.core.runtime.arrays import PyTree, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DivergenceWarning, warn
-from fisherjax.inference.covariance.kinds import Cov, chosen
+from fisherjax.inference.covariance.base import Covariance
+from fisherjax.inference.covariance.independent import Cov, as_covariance
 from fisherjax.inference.fitting.divergence import divergence_note
 from fisherjax.inference.fitting.objective import expansion
 from fisherjax.inference.fitting.solution import Solution, solve
 from fisherjax.inference.fitting.task import read_task
 from fisherjax.inference.numbers import Numbers
-from fisherjax.inference.result import About, Fit
+from fisherjax.inference.result import About, Fit, with_covariance
 from fisherjax.matrix.defects import warn_if_singular
 from fisherjax.models.model import ModelLike, as_model
 
@@ -71,8 +72,8 @@ def fit(
     """
     inputs = {"y": y, "x": x, "weights": weights, "sampling_weights": sampling_weights}
     task = read_task(as_model(model), start, inputs, bounds, fixed, prior, max_steps, dtype)
-    cov = chosen(task, cov)
-    result = _result(solve(task, task.starts(starts), progress))._with(cov)
+    cov = as_covariance(cov).suited_to(task)
+    result = _result(solve(task, task.starts(starts), progress), cov)
     if not is_traced(result):
         if result.diverged:
             warn(divergence_note(result.names, result._numbers.diverged), DivergenceWarning)
@@ -82,7 +83,7 @@ def fit(
     return result
 
 
-def _result(solution: Solution) -> Fit:
+def _result(solution: Solution, cov: Covariance) -> Fit:
     task, theta, ok, divergence = solution.task, solution.theta, solution.ok, solution.divergence
     subset, box, p = task.subset, task.box, len(task.subset.names)
     xp, loglik = namespace((theta, ok)), -solution.value
@@ -103,4 +104,4 @@ def _result(solution: Solution) -> Fit:
     )
     free = tuple(subset.free.tolist())
     about = About(subset.whole.untraced(), free, task.prior is not None, task.sampling is not None)
-    return Fit(numbers, about, solution)
+    return with_covariance(numbers, about, solution, cov)

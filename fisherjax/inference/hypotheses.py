@@ -1,7 +1,7 @@
 """Wald, likelihood-ratio and score tests."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -18,7 +18,7 @@ from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.settings import lenient, lenient_methods
 from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import InferenceError
-from fisherjax.inference.covariance.kinds import sandwich
+from fisherjax.inference.covariance.base import Sandwich
 from fisherjax.inference.fitting.objective import expansion
 from fisherjax.inference.fitting.responses import are_among, are_paired_alike, summed_rows
 from fisherjax.inference.result import Fit
@@ -220,15 +220,14 @@ def score_test(restricted: Fit) -> ChiSquared:
     ok &= _is_interior(restricted._numbers.values, tested, restricted._numbers.bounds) & solution.ok
     task = solution.task.released(solution.beside)
     theta = task.given.theta
-    labels = []
 
-    def parts(at: Array) -> tuple[Any, Any, Any]:
-        bread, meat, label = sandwich(task, at, restricted._cov)
-        labels.append(label)
-        bread = information(task.at(at), 2) if bread is None else bread
-        return bread, meat, -expansion(task.problem, 1)(at).gradient
+    def derivatives(at: Array) -> tuple[Sandwich, Any, Array]:
+        parts = restricted._cov.sandwich(task, at)
+        bread = information(task.at(at), 2) if parts.bread is None else parts.bread
+        return replace(parts, bread=None), bread, -expansion(task.problem, 1)(at).gradient
 
-    (bread, meat, score), label = at_or_around(parts, theta), labels[-1]
+    parts, bread, score = at_or_around(derivatives, theta)
+    meat, label = parts.meat, parts.label
     if restricted._numbers.directions is not None:  # the pivots stay at their limit
         moves = np.ones(len(theta), bool)
         moves[restricted._free] = ~np.asarray(restricted._numbers.held)

@@ -15,7 +15,8 @@ from fisherjax.core.linalg.onset import nan_along, onset_at_zero
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
-from fisherjax.inference.covariance.kinds import Cluster, Cov, Hac, chosen, sandwich
+from fisherjax.inference.covariance.base import Covariance
+from fisherjax.inference.covariance.independent import Cov, as_covariance
 from fisherjax.inference.dependence import has_lost_slope, is_centred, slopes_inside
 from fisherjax.inference.estimates import Derived, Estimates, Transform, mapped, wald
 from fisherjax.inference.factored import Factored
@@ -27,6 +28,8 @@ from fisherjax.matrix.defects import directions, require_covariance, warn_if_sin
 from fisherjax.matrix.delta import linearise
 from fisherjax.matrix.fisher import Fisher, evaluated_at
 from fisherjax.matrix.table import singular_note
+
+_OBSERVED = as_covariance("observed")
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Fit(Estimates):
     _numbers: Numbers
     _about: About
     _solution: Solution | None = None
-    _cov: Cov = "observed"
+    _cov: Covariance = _OBSERVED
 
     def tree_flatten(self) -> tuple[tuple[Numbers], About]:
         return (self._numbers,), self._about
@@ -190,22 +193,9 @@ class Fit(Estimates):
 
     def with_cov(self, cov: Cov) -> "Fit":
         """The same estimate with another covariance: any `cov` that `fj.fit` takes."""
-        self._solved("with_cov", model_too=cov == "expected")
-        return self._with(cov)
-
-    def _with(self, cov: Cov) -> "Fit":
-        solution = self._solution
-        assert solution is not None
-        cov, p = chosen(solution.task, cov), len(self.names)
-        bread, meat, label = sandwich(solution.task, solution.beside, cov)
-        bread = solution.observed if bread is None else bread
-        bread, meat = jax.tree.map(
-            lambda M: nan_unless(solution.ok, namespace(M).asarray(M)[:p, :p]), (bread, meat)
-        )
-        about = replace(self._about, label=label, dependent=isinstance(cov, Cluster | Hac))
-        onset = onset_at_zero(solution.task.problem.rows.weights, bread.dtype).sum()
-        numbers = self._numbers._replace(bread=bread, meat=meat, onset=onset)
-        return Fit(numbers, about, solution, cov)
+        cov = as_covariance(cov)
+        solution = self._solved("with_cov", model_too=cov.traces_model)
+        return with_covariance(self._numbers, self._about, solution, cov.suited_to(solution.task))
 
     @property
     def _free(self) -> np.ndarray:
@@ -264,7 +254,7 @@ class Fit(Estimates):
 
     def _inverse(self, warn: bool = True) -> Inverse:
         """Of the bread."""
-        if self._solution and self._solution.refusal and self._cov not in ("expected", "empirical"):
+        if self._solution and self._solution.refusal and self._cov.uses_hessian:
             raise self._solution.refusal
         bread, onset = self._numbers.without_held(self._numbers.bread, 1), self._numbers.onset
         doubt = Doubt.none(bread)._replace(onset=onset[..., None]) if is_traced(onset) else None
@@ -350,3 +340,17 @@ class Fit(Estimates):
             stderr = np.full(p, np.nan)
             notes.append(f"No standard errors. {error}")
         return np.where(self._numbers.diverged, np.nan, self._theta), stderr, heading, notes
+
+
+def with_covariance(numbers: Numbers, about: About, solution: Solution, cov: Covariance) -> Fit:
+    """Returns the fit with the bread and the meat of `cov`."""
+    parts, p = cov.sandwich(solution.task, solution.beside), sum(about.free)
+
+    def reported(matrix: Array) -> Array:
+        return nan_unless(solution.ok, namespace(matrix).asarray(matrix)[:p, :p])
+
+    bread = reported(solution.observed if parts.bread is None else parts.bread)
+    meat = None if parts.meat is None else reported(parts.meat)
+    onset = onset_at_zero(solution.task.problem.rows.weights, bread.dtype).sum()
+    about = replace(about, label=parts.label, dependent=cov.allows_dependence)
+    return Fit(numbers._replace(bread=bread, meat=meat, onset=onset), about, solution, cov)

@@ -11,7 +11,7 @@ from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Pass, counted
 from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.linalg.inverse import invert
-from fisherjax.core.runtime.arrays import PyTree, frozen, is_traced, namespace
+from fisherjax.core.runtime.arrays import PyTree, frozen, host_or_traced, is_traced, namespace
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.joint.contributions import require_whole_parts
@@ -55,11 +55,11 @@ def information_test(result: Fit) -> ChiSquared:
     xp, inverse = namespace(observed), invert(observed)
     sizes, axes = eigh(frozen(inverse.pseudo))
     root = inverse.scale[:, None] * axes * xp.sqrt(xp.where(sizes > 1e-3 / p, sizes, 0))
-    sums = problem.fold(
+    sums = problem.rows.fold(
         Indicators(problem.likelihood, 2, is_traced(problem.rows.weights)),
         (problem.arguments(), root),
     )
-    gram, total = sums if is_traced(sums) else jax.device_get(sums)
+    gram, total = host_or_traced(sums)
     values, vectors = eigh(frozen(gram))
     kept = values > np.finfo(gram.dtype).eps ** 0.75 * values[-1]
     # The regression's coefficients are at an optimum, so they need no derivative.

@@ -1,24 +1,19 @@
 """The information that data will hold, on average, before they are seen."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import ModelError
-from fisherjax.information.expectation.closed_form import closed_form
-from fisherjax.information.expectation.monte_carlo.simulation import simulate
-from fisherjax.information.expectation.quadrature.integral import integral
-from fisherjax.information.expectation.quadrature.integrand import bind_support
-from fisherjax.information.given import Given, gather
+from fisherjax.information.expectation.base import Expectation
+from fisherjax.information.expectation.choice import expectation_of
+from fisherjax.information.given import gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at
-from fisherjax.models.gaussian import Gaussian
-from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.models.model import ModelLike, as_model
 
 
 @lenient
@@ -60,17 +55,14 @@ def expected(
             "The expected information of a joint model is that of its whole data set, and takes "
             "no weights. For n such data sets, use n * F."
         )
-    matrix = at_or_around(lambda theta: exactly(model, replace(given, theta=theta)), given.theta)
-    error = None
-    if matrix is None:
-        totals = simulate(model, given, key, draws)
-        matrix, error = totals.matrix, jnp.sqrt(jax.lax.stop_gradient(totals.variance))
-    return evaluated_at(matrix, given.theta, given.layout, error, given.weights)
+    return fisher_of(expectation_of(model, given, key, draws))
 
 
-def exactly(model: Model, given: Given) -> jax.Array | None:
-    """The expected information, or None if it would have to be simulated."""
-    if isinstance(model, Gaussian):
-        return closed_form(model, given)
-    bound = bind_support(model, given)
-    return bound and integral(*bound, look_nearby=not model.normalized)
+def fisher_of(expectation: Expectation) -> Fisher:
+    """Returns its information. An exact one has a limit in a narrow special case."""
+    given = expectation.given
+    if expectation.is_exact:
+        total = at_or_around(lambda theta: expectation.at(theta).total(), given.theta)
+    else:
+        total = expectation.total()
+    return evaluated_at(total.matrix, given.theta, given.layout, total.mc_error, given.weights)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.core.engine.passes import Columns
 from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import Rows, StreamedRows
 from fisherjax.core.inputs.data import Data, read, read_weights
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
 from fisherjax.core.inputs.streams import Feed, Stream
@@ -24,12 +24,12 @@ from fisherjax.core.tracing.trace import Origin, origin_of, trace
 from fisherjax.core.verify.joint.whole_data import require_one_row
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.models.calling import contributions
-from fisherjax.models.model import Joint, Model, ModelLike, as_model
+from fisherjax.models.model import Model, ModelLike, as_model
 
 
 @dataclass(frozen=True)
 class Given:
-    """The arguments of a call, checked."""
+    """The arguments of a call, checked. Each function that is traced on them gives a `Problem`."""
 
     theta: Array
     layout: Layout | Subset
@@ -40,9 +40,27 @@ class Given:
     feed: Feed | None = None  # if there is one, the rest describes one of its rows
 
     @property
+    def is_stream(self) -> bool:
+        return self.feed is not None
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the number of rows is known without a pass over them."""
+        return self.feed is None or self.feed.tally is not None
+
+    @property
+    def row_types(self) -> Types:
+        """Of the numeric leaves, as the model's function gets them."""
+        skipped = 0 if self.joint else 1
+        return [jax.ShapeDtypeStruct(v.shape[skipped:], v.dtype) for v in self.data.arrays]
+
+    @property
     def params(self) -> PyTree:
         """To close over. Inside a trace, they are not those in which derivatives are taken."""
-        return self.layout.unravel(jnp.asarray(self.theta))
+        return self.params_at(self.theta)
+
+    def params_at(self, theta: Array) -> PyTree:
+        return self.layout.unravel(jnp.asarray(theta))
 
     def trace(
         self,
@@ -81,15 +99,29 @@ class Given:
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
             return trace(flat, vector, types, responses, owners, sources if repairs else None)
 
-        types = [jax.ShapeDtypeStruct(v.shape[0 if self.joint else 1 :], v.dtype) for v in leaves]
-        likelihood, consts, _ = with_booleans(traced, [*unseen, *types], working)
+        likelihood, consts, _ = with_booleans(traced, [*unseen, *self.row_types], working)
         used = [i - skip for i in likelihood.read if i >= skip]
-        rows = Columns([leaves[i][None] if self.joint else leaves[i] for i in used], self.weights)
+        columns = [leaves[i][None] if self.joint else leaves[i] for i in used]
         labels = tuple(data.labels[data.numeric[i]] for i in used)
-        for label, leaf in zip(labels, rows.data, strict=True):
+        for label, leaf in zip(labels, columns, strict=True):
             require_fitting(label, leaf)
-        fields = self.layout, self.theta, consts, rows, self.n, labels, self.joint, self.feed
-        return Problem(likelihood, *fields).sampled()
+        rows = Rows(columns, self.weights, self.n, labels)
+        if self.feed:
+            rows = StreamedRows(**vars(rows), feed=self.feed, score_size=self.theta.size).at_hand()
+        return Problem(likelihood, self.layout, self.theta, consts, rows, self.joint)
+
+    def trace_outputs(
+        self, fn: Callable[..., PyTree], owners: Sequence[Any], **options: Any
+    ) -> Problem:
+        """As `trace`, for a function that returns a pytree: the problem's `outputs`."""
+        structures = []
+
+        def flat(*arguments: PyTree) -> tuple[jax.Array, ...]:
+            leaves, structure = jax.tree.flatten(fn(*arguments))
+            structures.append(structure)
+            return jnp.zeros(()), *map(jnp.asarray, leaves)
+
+        return replace(self.trace(flat, owners, **options), structure=structures[-1])
 
 
 def gather(
@@ -99,7 +131,7 @@ def gather(
 
     A stream in place of `x` is read without its responses.
     """
-    joint = isinstance(model, Joint)
+    joint = model.is_joint
     theta, layout = ravel(params, working_dtype(dtype))
     if isinstance(theta, np.ndarray) and not np.isfinite(theta).all():
         names = [layout.names[i] for i in np.flatnonzero(~np.isfinite(theta))]
@@ -140,4 +172,4 @@ def bind_given(model: Model, given: Given, weights: Any) -> Problem:
     if weights is None or not given.joint:
         return problem
     weights = read_weights(weights, problem.likelihood.value.size)[None]
-    return replace(problem, rows=Columns(problem.rows.data, weights))
+    return problem.with_weights(weights)

@@ -1,6 +1,5 @@
 """Scores, and the information in data that were observed."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,8 +16,8 @@ from fisherjax.core.inputs.streams import Stream
 from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.core.runtime.settings import lenient
+from fisherjax.core.verify.checks import checked_matrix, verify
 from fisherjax.core.verify.limits import at_or_around
-from fisherjax.core.verify.verdict import checked_matrix, verify
 from fisherjax.errors import DataError
 from fisherjax.information.given import bind
 from fisherjax.matrix.fisher import Fisher, evaluated_at
@@ -52,14 +51,16 @@ def scores(
         copies=2,
         remedy="Pass fewer rows at a time, or use fj.empirical for their outer products.",
     )
-    return at_or_around(lambda theta: _scores(replace(problem, theta=theta)), problem.theta)
+    return at_or_around(lambda theta: _scores(problem.at(theta)), problem.theta)
 
 
 def _scores(problem: Problem) -> jax.Array:
     copied = sum(leaf[0].size for leaf in problem.rows.data if isinstance(leaf, np.ndarray))
-    length = padded_count(Pass(problem.likelihood, 1).work, problem.rows, problem.n)
-    padded, flags = problem.fold(Scores(problem.likelihood, 1, length, copied), problem.arguments())
-    result = padded if length == problem.n else jax.device_put(first_rows(padded, problem.n))
+    length = padded_count(Pass(problem.likelihood, 1).work, problem.rows, problem.rows.n)
+    padded, flags = problem.fold(Scores(problem.likelihood, 1, length, copied))
+    result = (
+        padded if length == problem.rows.n else jax.device_put(first_rows(padded, problem.rows.n))
+    )
     return verify(problem, 1, flags, scores=result).enforce(result)
 
 
@@ -112,7 +113,7 @@ def empirical(
 
 
 def _fisher(problem: Problem, order: int) -> Fisher:
-    matrix = at_or_around(lambda at: information(replace(problem, theta=at), order), problem.theta)
+    matrix = at_or_around(lambda at: information(problem.at(at), order), problem.theta)
     return evaluated_at(matrix, problem.theta, problem.layout, weights=problem.rows.weights)
 
 
@@ -122,4 +123,4 @@ def information(problem: Problem, order: int) -> jax.Array:
         problem.require_observations("outer products of scores")
     problem.require_room()
     job = Information(problem.likelihood, order, is_traced(problem.rows.weights), problem.unrolls)
-    return checked_matrix(problem, order, *problem.fold(job, problem.arguments()))
+    return checked_matrix(problem, order, *problem.fold(job))

@@ -19,7 +19,7 @@ from fisherjax.information.given import Given
 def row_sum(fn: Callable[..., Any], given: Given, owners: Sequence[Any]) -> jax.Array:
     """Σ w fn(params, *x). A direct call refuses a NaN."""
     problem = given.trace(lambda params, _, *x: fn(params, *x), owners)
-    total = problem.fold(_Sum(problem.likelihood, 1, is_traced(given.weights)), problem.arguments())
+    total = problem.fold(_Sum(problem.likelihood, 1, is_traced(given.weights)))
     if not is_traced(total) and np.isnan(total):
         raise not_finite(problem, 1, np.zeros(problem.theta.size, bool))
     return total

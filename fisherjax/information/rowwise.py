@@ -3,7 +3,7 @@
 One compiled loop serves any number of rows and of parameter vectors, in tiles of a fixed shape.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,29 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.engine.fold import fold
-from fisherjax.core.engine.passes import Arguments, Columns, Flags
-from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.passes import Flags
+from fisherjax.core.engine.rows import Rows
 from fisherjax.core.linalg.inverse import square_root
 from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.compiling import jit
-from fisherjax.core.verify.verdict import checked_matrix
-from fisherjax.errors import DerivativeError
-from fisherjax.information.expectation.closed_form import bind_gaussian
+from fisherjax.core.tracing.modes import REFUSALS_OF_JAX
+from fisherjax.errors import DerivativeError, is_own_assertion
+from fisherjax.information.expectation.base import Expectation
 from fisherjax.information.expectation.job import Point, RowInformation, SeamPass
 from fisherjax.information.expectation.monte_carlo.draws import Simulation
-from fisherjax.information.expectation.monte_carlo.simulation import bind_simulation, simulate
-from fisherjax.information.expectation.quadrature.integral import (
-    Integral,
-    bind_integral,
-    checked_integral,
-)
-from fisherjax.information.expectation.quadrature.integrand import bind_support
-from fisherjax.information.given import Given
-from fisherjax.models.gaussian import Gaussian
-from fisherjax.models.model import Model
 
 _NUMBERS = 1 << 16  # in the result of one call
+_TILES = 256  # at most, in one call
+_ROWS, _FEW_ROWS = 64, 16  # in a tile
 
 
 class Roots(NamedTuple):
@@ -52,15 +43,8 @@ class _Tile:
     rows: int
 
     def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Any]) -> RowInformation:
-        consts, own = [*fixed[0], theta], len(self.job.likelihood.data)  # see `unstopped`
-        if isinstance(self.job, SeamPass):
-            return self.job.each_row(Point(theta, consts, data, self.rows))
-        # Every row gets the same random numbers, so that their differences are not noise.
-        rows = Columns(data[:own], None), data[own:]
-        totals = fold(self.job, (Arguments(theta, consts), fixed[1]), rows, 1)
-        refused = totals.flags.refused | totals.moving
-        J, F = jnp.eye(theta.size)[None], totals.matrix[None, None]
-        return RowInformation(J, F, refused[None], totals.flags.doubtful[None])
+        closed_over, extra = fixed  # and theta is its own `Problem.anchor`
+        return self.job.each_row(Point(theta, [*closed_over, theta], data, self.rows), extra)
 
     def slope(self, theta: Any, fixed: PyTree, data: list[Any], U: Any, shares: Any) -> Any:
         """The gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
@@ -100,40 +84,25 @@ def _without_slope(tile: _Tile) -> list[bool]:
 
 
 class Rowwise:
-    """A model, traced for rows like those of `given`. For a joint model, a row is a data set.
+    """A model, traced for rows like its given ones. For a joint model, a row is a data set.
 
     Its methods take `leaves`: the numeric ones of `given.data`, with any number of rows.
     """
 
-    def __init__(self, model: Model, given: Given, many: bool, key: Any, draws: int | None) -> None:
+    def __init__(self, expectation: Expectation, many: bool) -> None:
         """With `many`, there are many parameter vectors, and often few rows for each."""
-        self._model, self._given, self._simulation = model, given, (key, draws)
-        self._job: SeamPass | Simulation
-        extra, labels = None, []
-        if isinstance(model, Gaussian):
-            self._whole, self._job = bind_gaussian(model, given)
-            self._body = self._whole
-        elif bound := bind_support(model, given):
-            self._whole, (self._body, self._job) = bound[0], bind_integral(*bound)
-        else:
-            found = bind_simulation(model, given, key, draws)
-            self._whole, self._body, sampler, self._job, bits = found
-            extra, labels = (sampler.consts, bits), list(sampler.labels)
-        self.simulated = isinstance(self._job, Simulation)
+        given, body, job = expectation.given, expectation.body, expectation.per_row
+        self._expectation, self._labels = expectation, expectation.rows.labels
+        self.simulated, self.costly = not expectation.is_exact, expectation.is_costly
+        self.is_traced = is_traced(body.consts)
         numeric = [given.data.labels[i] for i in given.data.numeric]
-        self._read = [numeric.index(label) for label in (*self._body.labels, *labels)]
-        self.is_traced = is_traced(self._body.consts)
-        self._fixed = jax.device_put((self._body.consts[:-1], extra))
-        loops = isinstance(self._job, Integral) and self._job.integrand.iterates
-        self.costly = (
-            loops or self.simulated or any(op.work for op in self._whole.likelihood.program.ops)
-        )
-        most = 1 if self.simulated else self._job.chunk_rows(alone=True)
-        rows = min(16 if many or self.costly else 64, most)
-        self._tile = _Tile(self._job, rows)
-        p, size = given.theta.size, self._job.seam.size
+        self._read = [numeric.index(label) for label in self._labels]
+        self._fixed = jax.device_put((body.closed_over, expectation.extra))
+        most = 1 if self.simulated else job.chunk_rows(alone=True)
+        self._tile = _Tile(job, min(_FEW_ROWS if many or self.costly else _ROWS, most))
+        p, size = given.theta.size, job.seam.size
         self.rank = int(np.clip(size, 1, p))  # or less
-        self._capacity = int(np.clip(_NUMBERS // (rows * p * max(size, 1)), 1, 256))
+        self._capacity = int(np.clip(_NUMBERS // (self._tile.rows * p * max(size, 1)), 1, _TILES))
 
     def roots(self, thetas: np.ndarray, leaves: list[Any]) -> Roots:
         J, F, refused, doubtful = self._map(False, thetas, leaves)
@@ -155,32 +124,21 @@ class Rowwise:
             return None
         try:
             found = self._map(True, thetas, leaves, U, shares)
-        except (TypeError, ValueError, NotImplementedError, AssertionError, DerivativeError):
+        except (*REFUSALS_OF_JAX, DerivativeError) as error:
+            if self._expectation.whole.likelihood.has_all_derivatives or is_own_assertion(error):
+                raise
             _without_slope(self._tile).append(True)
             return None
         by_leaf = dict(zip(self._read, found, strict=True))
         return [by_leaf[i].sum(0) if i in by_leaf else 0 * leaf for i, leaf in enumerate(leaves)]
 
     def cancelled(self, theta: np.ndarray, leaves: list[Any]) -> np.ndarray:
-        """Put these rows through the checks of `expected`. Which parameters cancel out in them?"""
-        given = self._given
-        leaves = [leaf[:1] for leaf in leaves] if given.joint else leaves
+        """Returns which parameters cancel out in these rows, after the checks of `expected`."""
+        leaves = [leaf[:1] for leaf in leaves] if self._expectation.given.joint else leaves
         A, _, doubtful = (v[0] for v in self.roots(theta[None], leaves))
         matrix, flags = np.einsum("nra,nrb->ab", A, A), Flags(doubtful=doubtful.any())
-
-        def moved(problem: Problem) -> Problem:
-            rows, consts = Columns([leaves[i] for i in self._read], None), problem.consts[:-1]
-            return replace(problem, theta=theta, consts=[*consts, theta], rows=rows, n=len(A))
-
-        if isinstance(self._job, Simulation):
-            data = given.data.holding([leaf[0] for leaf in leaves] if given.joint else leaves)
-            given = replace(given, theta=theta, data=data, n=len(A))
-            checked = simulate(self._model, given, *self._simulation).matrix
-        elif isinstance(self._job, Integral):
-            whole, body, nearby = moved(self._whole), moved(self._body), not self._model.normalized
-            checked = checked_integral(whole, body, self._job, matrix, flags, nearby)
-        else:
-            checked = checked_matrix(moved(self._body), 1, matrix, flags)
+        rows = Rows([leaves[i] for i in self._read], None, len(A), self._labels)
+        checked = self._expectation.verified(theta, rows, matrix, flags)
         return (np.diagonal(checked) == 0) & (np.diagonal(matrix) > 0)
 
     def _map(self, slope: bool, thetas: np.ndarray, leaves: list[Any], *more: np.ndarray) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.inputs.frames import as_arrays
+from fisherjax.core.integrate.supports import Support, interval
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import ModelError
@@ -49,6 +50,13 @@ class Gaussian(Model):
     @property
     def sources(self) -> tuple[Callable[..., Any], ...]:
         return tuple(filter(callable, (self.parts.mean, self.parts.noise)))
+
+    @property
+    def residuals(self) -> Callable[..., jax.Array]:
+        return partial(_residuals, self.parts)
+
+    def support_at(self, params: PyTree, *x: PyTree) -> Support:
+        return interval(-math.inf, math.inf)
 
 
 @lenient
@@ -107,6 +115,11 @@ def _loglik(parts: Parts, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
         raise ModelError("y is complex, but the mean is real. Return mean + 0j for complex noise.")
     residual = as_real(y.reshape(mean.shape) - mean)
     return noise.log_normaliser(residual.size) - jnp.sum(noise.whiten(residual) ** 2) / 2
+
+
+def _residuals(parts: Parts, params: PyTree, start: PyTree, y: jax.Array, *x: PyTree) -> jax.Array:
+    mean, noise = parts(params, *x)[0], parts(start, *x)[1]
+    return noise.whiten(as_real(y.reshape(mean.shape) - mean)).ravel()
 
 
 def _sample(parts: Parts, key: jax.Array, params: PyTree, *x: PyTree) -> jax.Array:

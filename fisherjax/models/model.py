@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ class Model:
     sample: Callable[..., Any] | None = None
     normalized: bool = True
 
+    is_joint: ClassVar[bool] = False  # whether `loglik` sees the whole data set
+
     def __post_init__(self) -> None:
         if isinstance(self.loglik, Model):
             raise ModelError("This is already a model. Use it as it is, or wrap its .loglik.")
@@ -45,6 +47,11 @@ class Model:
     def sources(self) -> tuple[Callable[..., Any], ...]:
         """The user's own functions, which outlive a model that is built anew for each call."""
         return (self.loglik,)
+
+    @property
+    def residuals(self) -> Callable[..., jax.Array] | None:
+        """If it is a sum of squares, `residuals(params, start, y, *x)` at the noise of `start`."""
+        return None
 
     def support_at(self, params: PyTree, *x: PyTree) -> Support | None:
         if self.support is None:
@@ -84,6 +91,8 @@ class Model:
 
 class Joint(Model):
     """A model whose `loglik` sees the whole data set."""
+
+    is_joint = True
 
 
 type ModelLike = Model | Callable[..., Any]

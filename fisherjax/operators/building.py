@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.engine.problem import Problem, constant
+from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.parameters import Layout, laid_out
 from fisherjax.core.inputs.streams import Stream
 from fisherjax.core.runtime.arrays import PyTree, is_traced, namespace
@@ -15,21 +15,19 @@ from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import shards_of
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.program import total_size
+from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.refusals import not_finite
-from fisherjax.core.verify.verdict import verify
-from fisherjax.errors import DataError, ModelError, ParameterError, RegularityError
-from fisherjax.information.expectation.closed_form import bind_gaussian
-from fisherjax.information.expectation.quadrature.diagnosis import not_regular
-from fisherjax.information.expectation.quadrature.integral import Integral, bind_integral
-from fisherjax.information.expectation.quadrature.integrand import bind_support
+from fisherjax.errors import DataError, ModelError, ParameterError
+from fisherjax.information.expectation.choice import expectation_of
+from fisherjax.information.expectation.job import SeamPass
 from fisherjax.information.given import bind_given, gather
-from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
-from fisherjax.operators.form import Form, form_of, has_many_classes
+from fisherjax.operators.form import Form, form_of
 from fisherjax.operators.operator import Operator
 from fisherjax.operators.product import Chunks, prepare
 
 _KEPT = 1 << 27  # values that the rows of one chunk compute, of which a linearisation keeps some
+_CHECKED = 32  # rows
 KINDS = ("expected", "observed", "empirical")
 
 
@@ -64,24 +62,18 @@ def operator(
 def build(
     model: ModelLike, params: PyTree, x: PyTree, y: PyTree, kind: str, weights: Any, confirm: bool
 ) -> tuple[Operator, Any]:
-    """And the total weight. With `confirm`, doubtful derivatives are checked by differences."""
+    """Returns the operator and the total weight. With `confirm`, it goes through `verify`."""
     problem, form = _bind(model, params, x, y, kind, weights)
     order, at = 1 + (kind == "observed"), _chunks(problem, form)
     kept, flags = prepare(form, order == 2, at)
-    direct, problem = not is_traced(flags), constant(problem)
+    direct, problem = not is_traced(flags), problem.constant()
     if direct and flags.failed:
         raise not_finite(problem, order, np.zeros(problem.theta.size, bool))
-    if direct and flags.irregular:
-        assert isinstance(form.job, Integral)
-        if has_many_classes(form.job.integrand):
-            raise RegularityError(
-                "The probabilities of the classes do not sum to 1. Use log_softmax, and a support "
-                "that runs over every class."
-            )
-        raise not_regular(problem, form.job.integrand)
+    if direct and form.job:
+        form.job.require_regular(problem, flags)
     ok = ~flags.refused
     if confirm:  # a wrong rule shows in a few rows, and all would take many products
-        verdict = verify(problem, order, flags, most_rows=32)
+        verdict = verify(problem, order, flags, most_rows=_CHECKED)
         if verdict.error:
             raise verdict.error
         ok = verdict.ok
@@ -112,29 +104,26 @@ def _bind(
         if kind == "empirical":
             problem.require_observations("outer products of scores")
         return problem, form_of(problem.likelihood, None)
-    if isinstance(model, Gaussian):
-        problem, closed = bind_gaussian(model, given)
-        return problem, form_of(problem.likelihood, replace(closed, traced_weights=False))
-    if not (bound := bind_support(model, given)):
+    if not (expectation := expectation_of(model, given)).is_exact:
         raise ModelError(
             "An expected operator needs fj.gaussian or a support, as in fj.Model(loglik, "
             "fj.support.integers(0, classes - 1)). Otherwise draw y from the model, and pass "
             "kind='empirical'."
         )
-    problem, job = bind_integral(*bound)
+    problem, job = expectation.body, expectation.per_row
+    assert isinstance(job, SeamPass)
     return problem, form_of(problem.likelihood, replace(job, traced_weights=False))
 
 
 def _chunks(problem: Problem, form: Form) -> Chunks:
     """Rows of weight 0 may hold anything, so a real row takes their place, and that of padding."""
-    (data, weights), n, body = problem.rows, problem.n, form.body
+    (data, weights), n, body = problem.rows.columns, problem.rows.n, form.body
     if shards := shards_of(data):  # XLA divides the work over automatic axes, but not explicit ones
         data = [shards.spread(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in data]
     work = sum(
         op.work + total_size(op.outputs) for op in body.program.ops if op.outputs[0] in body.per_row
     )
-    if isinstance(form.job, Integral) and not has_many_classes(form.job.integrand):
-        work += form.job.integrand.numbers
+    work += form.job.middle_size if form.job else 0
     (count, size), xp = equal_groups(n, _KEPT // max(work, 1)), namespace(weights)
     shape, index = () if form.job else body.value.shape, np.arange(count * size)
     if weights is not None or count * size > n:

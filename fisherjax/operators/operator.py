@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.inputs.keys import split_key
 from fisherjax.core.inputs.parameters import Layout, laid_out, split
 from fisherjax.core.runtime.arrays import PyTree, inside_jit, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import MatrixError, ParameterError, listing
-from fisherjax.information.expectation.monte_carlo.simulation import split_key
 from fisherjax.operators.diagonal import diagonal
 from fisherjax.operators.form import Form
 from fisherjax.operators.lanczos import leading

@@ -6,17 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax import support
+from fisherjax.core.integrate.supports import Support
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.refusals import not_finite
 from fisherjax.errors import ModelError, RegularityError
 from fisherjax.inference.fitting.objective import expansion
-from fisherjax.information.expectation.quadrature.means import Tilt, mean_scores
-from fisherjax.information.expected import exactly
+from fisherjax.information.expectation.additive import AdditiveNoise
+from fisherjax.information.expectation.choice import expectation_of
+from fisherjax.information.expectation.quadrature.quadrature import mean_slope
 from fisherjax.information.given import Given, gather
 from fisherjax.matrix.fisher import Fisher, evaluated_at, require_prior
-from fisherjax.models.gaussian import Gaussian, as_real, cross_entropy
+from fisherjax.models.gaussian import as_real, cross_entropy
 from fisherjax.models.model import Model, ModelLike, as_model
 
 _NEEDS = (
@@ -51,12 +52,13 @@ def bias(
     """
     model, truth = as_model(model), as_model(truth)
     given = gather(model, params, None, x, weights, None)
-    if given.joint or (matrix := exactly(model, given)) is None:
+    if not (expectation := expectation_of(model, given)).is_exact:
         raise ModelError(_NEEDS)
-    if isinstance(model, Gaussian) and isinstance(truth, Gaussian):
-        score = _between_gaussians(model, truth, given)
+    matrix, own = expectation.total().matrix, expectation.additive
+    if own and (true := expectation_of(truth, given).additive):
+        score = _in_closed_form(own, true, given)
     else:
-        score = _by_integration(model, truth, given, x, weights)
+        score = _by_integration(model, truth, given)
     F, p = evaluated_at(matrix, given.theta, given.layout), len(score)
     inverse = (F if prior is None else F + require_prior(prior))._inverse()
     shift = inverse.generalised[..., :p, :p] @ score
@@ -65,50 +67,41 @@ def bias(
     )
 
 
-def _between_gaussians(model: Gaussian, truth: Gaussian, given: Given) -> Array:
+def _in_closed_form(model: AdditiveNoise, truth: AdditiveNoise, given: Given) -> Array:
+    """Returns the mean score, as minus the gradient of the cross entropy."""
+
     def mean_loglik(params: PyTree, _: None, *x: PyTree) -> jax.Array:
-        own = model.parts(params, *x)
-        true = truth.parts(given.params, *x)
+        own, true = model(params, *x), truth(given.params, *x)
         if as_real(own[0]).shape != as_real(true[0]).shape:
             raise ModelError(
                 f"The means differ in type or in shape: {own[0].shape}, {true[0].shape}."
             )
         return -cross_entropy(true, own)
 
-    problem = given.trace(mean_loglik, (*model.sources, *truth.sources))
+    problem = given.trace(mean_loglik, (*model.model.sources, *truth.model.sources))
     found = expansion(problem, 1, is_traced(given.weights))(given.theta)
     if not is_traced(found) and found.failed:
         raise not_finite(problem, 1, ~np.isfinite(found.gradient))
     return nan_unless(~found.failed, -found.gradient)
 
 
-def _by_integration(model: Model, truth: Model, given: Given, x: PyTree, weights: Any) -> Array:
-    """The density of `truth`, tilted so that its scores are 1 and those of `model`."""
+def _by_integration(model: Model, truth: Model, given: Given) -> Array:
+    """Returns the mean score, from the density of `truth` with the derivatives of `model`."""
 
-    def where(*x: PyTree) -> support.Support:
-        for each in (truth, model):
-            if (
-                found := support.real
-                if isinstance(each, Gaussian)
-                else each.support_at(given.params, *x)
-            ):
-                return found
+    def support(*x: PyTree) -> Support:
+        if found := truth.support_at(given.params, *x) or model.support_at(given.params, *x):
+            return found
         raise ModelError(_NEEDS)
 
-    def tilted(moved: PyTree, y: jax.Array, *x: PyTree) -> jax.Array:
-        own, log = (
-            model.terms(given.layout.unravel(moved[1]), y, *x),
-            truth.terms(given.params, y, *x),
-        )
+    def tilted(theta: jax.Array, y: jax.Array, *x: PyTree) -> jax.Array:
+        own = model.terms(given.layout.unravel(theta), y, *x)
+        log = truth.terms(given.params, y, *x)
         if own.shape != log.shape:
             raise ModelError(_NEEDS)
-        return jnp.where(
-            log == -jnp.inf, log, log + (own - model.terms(given.params, y, *x)) + moved[0]
-        )
+        return jnp.where(log == -jnp.inf, log, log + (own - model.terms(given.params, y, *x)))
 
-    tilt = Tilt(tilted, where, None, truth.normalized, (*model.sources, *truth.sources))
     try:
-        return mean_scores(tilt, given.theta, x, weights)
+        return mean_slope(tilted, support, given.theta, given, truth, model)
     except RegularityError as error:
         message = (
             "The score has no mean under truth, or truth gives outcomes that the model rules "

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import compress
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -12,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.batching import batch
+from fisherjax.core.inputs.keys import split_key
 from fisherjax.core.inputs.parameters import ravel
 from fisherjax.core.runtime.arrays import Array, PyTree, inside_jit, is_traced
 from fisherjax.core.runtime.settings import lenient
-from fisherjax.core.tracing.booleans import seen_types
 from fisherjax.errors import (
     DataError,
     FitError,
@@ -27,15 +26,12 @@ from fisherjax.errors import (
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.fit import fit
 from fisherjax.inference.result import Fit
-from fisherjax.information.expectation.job import body_problem
-from fisherjax.information.expectation.monte_carlo.simulation import split_key
-from fisherjax.information.expectation.quadrature.integrand import bind_support
-from fisherjax.information.expectation.quadrature.inversion import tabulated
-from fisherjax.information.expected import expected
+from fisherjax.information.expectation.choice import expectation_of
+from fisherjax.information.expected import fisher_of
 from fisherjax.information.given import Given, gather
 from fisherjax.matrix.table import table
 from fisherjax.models.calling import attempt
-from fisherjax.models.model import Model, ModelLike, as_model
+from fisherjax.models.model import ModelLike, as_model
 
 
 class Figures(NamedTuple):
@@ -105,10 +101,11 @@ def calibrate(
     model, z = as_model(model), quantile(level)
     given = gather(model, params, None, x, None, None)
     rows = _count_rows(given, x, n, draws)
-    simulate, F, irregular = _simulator(model, given, rows), None, ""
     keys = split_key(key, draws)
+    expectation = expectation_of(model, given, jax.random.fold_in(key, 1))
+    simulate, F, irregular = expectation.draw(rows), None, ""
     try:
-        F = expected(model, params, x, key=jax.random.fold_in(key, 1)) * (rows / given.n)
+        F = fisher_of(expectation) * (rows / given.n)
     except RegularityError as error:
         irregular = f"There is no Cramér–Rao bound. {error}"
     names = given.layout.names
@@ -168,7 +165,7 @@ def _as_theta(estimate: PyTree, given: Given) -> Array:
 
 
 def _count_rows(given: Given, x: PyTree, n: int | None, draws: int) -> int:
-    if given.feed or is_traced((given.theta, given.data.leaves)) or inside_jit():
+    if given.is_stream or is_traced((given.theta, given.data.leaves)) or inside_jit():
         raise DataError("calibrate takes no stream, and runs outside jit, vmap and grad.")
     if n is not None and (x is not None or given.joint):
         raise ParameterError("n is for a model without x, and not a joint one. Leave it out.")
@@ -180,29 +177,8 @@ def _count_rows(given: Given, x: PyTree, n: int | None, draws: int) -> int:
     return n or given.n
 
 
-def _simulator(model: Model, given: Given, rows: int) -> Callable[[jax.Array], PyTree]:
-    """From a key to the responses of one data set."""
-    data, working = given.data, given.theta.dtype
-    if model.sample is None and (bound := bind_support(model, given)):
-        whole, integrand = bound
-        cells = tabulated(body_problem(whole, integrand.seam), integrand)
-        cells = cells._replace(origin=np.broadcast_to(cells.origin, (rows, *integrand.entries)))
-        kind = next((var.dtype for var in whole.likelihood.responses), working)
-        return lambda key: cells.draw(key).astype(kind)
-
-    def one(key: jax.Array, *row: Any) -> PyTree:
-        return model.draw(key, given.params, *data.arguments(row)[1:])
-
-    types = [jax.ShapeDtypeStruct(v.shape[0 if given.joint else 1 :], v.dtype) for v in data.arrays]
-    types = seen_types(partial(one, jax.random.key(0)), types, working)
-    leaves = [jnp.asarray(v, t.dtype) for v, t in zip(data.arrays, types, strict=True)]
-    if given.joint:
-        return lambda key: one(key, *leaves)
-    return lambda key: jax.vmap(one)(jax.random.split(key, rows), *leaves)
-
-
 def _figures(errors: np.ndarray, reach: np.ndarray, bound: np.ndarray) -> tuple[Figures, Figures]:
-    """And their Monte Carlo errors, which for the spread allow for its tails."""
+    """Returns the figures, and Monte Carlo errors that allow for heavy tails."""
     count, variance = len(errors), errors.var(axis=0, ddof=1)
     share = ((errors - errors.mean(axis=0)) ** 2).std(axis=0) / variance / count**0.5
     covered = np.where(np.isnan(reach).all(axis=0), np.nan, (abs(errors) <= reach).mean(axis=0))

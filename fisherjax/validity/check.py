@@ -5,23 +5,13 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
-from fisherjax.core.engine.line import natural_scale
-from fisherjax.core.engine.problem import Problem
 from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, DerivativeError, ModelError, RegularityError
-from fisherjax.information.expectation.closed_form import closed_form
-from fisherjax.information.expectation.job import body_problem
-from fisherjax.information.expectation.monte_carlo.simulation import simulate
-from fisherjax.information.expectation.quadrature.diagnosis import diagnose
-from fisherjax.information.expectation.quadrature.integral import integral
-from fisherjax.information.expectation.quadrature.integrand import Integrand, bind_support
+from fisherjax.information.expectation.choice import expectation_of
 from fisherjax.information.given import gather
 from fisherjax.matrix.table import table
-from fisherjax.models.gaussian import Gaussian
 from fisherjax.models.model import ModelLike, as_model
-
-_DIFFERENCED = 20  # parameters whose curvature is measured, at two passes each
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,44 +76,19 @@ def check(
     """
     model = as_model(model)
     given = gather(model, params, None, x, None, None)
-    if given.feed:
+    if given.is_stream:
         raise DataError("check reports on each row, so it takes no stream. Pass one batch's x.")
     if is_traced((given.theta, given.data.leaves)):
         raise ModelError("check returns a report, so call it outside jit, vmap and grad.")
     report = Check(list(given.layout.names), "", "")
     try:
-        if isinstance(model, Gaussian):
-            method = "A Gaussian has mass 1 and a score of mean zero; its derivatives were checked."
-            report = replace(report, method=method)
-            return replace(report, variance=np.diagonal(closed_form(model, given)))
-        if bound := bind_support(model, given):
-            whole, integrand = bound
-            report = _measured(report, body_problem(whole, integrand.seam), integrand)
-            integral(whole, integrand, look_nearby=True)
-            return report
-        report = replace(report, method="Simulated, which cannot show the mass.")
-        totals = simulate(model, given, key, draws)
-        return replace(
-            report, mean_score=np.asarray(totals.mean), variance=np.diagonal(totals.matrix)
-        )
+        expectation = expectation_of(model, given, key, draws)
+        report = replace(report, method=expectation.method)
+        report = replace(report, **expectation.measure()._asdict())
+        matrix, _, mean_score = jax.device_get(expectation.total(look_nearby=True))
     except (RegularityError, DerivativeError) as error:
         return replace(report, reason=str(error))
 
-
-def _measured(report: Check, problem: Problem, integrand: Integrand) -> Check:
-    found = diagnose(problem, integrand)
-    masses = found.rows.mass[found.rows.seen]
-    mass = float(masses[np.argmax(np.abs(masses - 1))])
-    report = replace(report, method="Integrated over the support.", mass=mass)
-    if found.stopped or not np.isfinite(found.variance).all():
+    if report.variance is not None:
         return report
-    # The derivative of the mean score is its variance less the curvature.
-    theta, curvature = np.asarray(problem.theta), np.full(problem.theta.size, np.nan)
-    scale = np.asarray(natural_scale(theta, found.variance / problem.n, 1e9))
-    for i, unit in enumerate(np.eye(min(theta.size, _DIFFERENCED), theta.size)):
-        step = 1e-4 * scale[i]
-        up, down = (
-            diagnose(replace(problem, theta=theta + t * unit), integrand) for t in (step, -step)
-        )
-        curvature[i] = found.variance[i] - (up.mean[i] - down.mean[i]) / (2 * step)
-    return replace(report, mean_score=found.mean, variance=found.variance, curvature=curvature)
+    return replace(report, mean_score=mean_score, variance=np.diagonal(matrix))

@@ -9,22 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.batching import batch
+from fisherjax.core.inputs.keys import key_bits
 from fisherjax.core.linalg.inverse import invert, scaled_by
 from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import MatrixError, ParameterError
-from fisherjax.geometry.divergences import kl, noise_model
-from fisherjax.information.expectation.monte_carlo.simulation import key_bits
-from fisherjax.information.expected import expected
+from fisherjax.geometry.divergences import kl
+from fisherjax.information.expectation.additive import AdditiveNoise
+from fisherjax.information.expectation.choice import expectation_of
+from fisherjax.information.expected import fisher_of
 from fisherjax.information.given import gather
 from fisherjax.information.rowsum import row_sum
 from fisherjax.matrix.defects import directions as null_directions
 from fisherjax.matrix.fisher import Fisher, require_prior
 from fisherjax.matrix.table import combination, singular_note
-from fisherjax.models.gaussian import Gaussian, as_real
+from fisherjax.models.gaussian import as_real
 from fisherjax.models.model import ModelLike, as_model
 
-LIMIT, SHARE = 0.1, 0.9
+LIMIT, SHARE = 0.1, 0.9  # Vallisneri's: a mismatch, and the directions that must stay under it
+_SHORT = 1e-2  # the share of a step over which the mean's slope is measured
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -105,9 +108,9 @@ def linearity(
             f"directions must be a whole number of 10 or more, not {directions!r}."
         )
     model = as_model(model)
-    own = expected(model, params, x, weights=weights, key=key)
+    expectation = expectation_of(model, given := gather(model, params, None, x, weights, None), key)
+    own, additive = fisher_of(expectation), expectation.additive
     F = own if prior is None else (own + require_prior(prior)).marginal(own.names)
-    given = gather(model, params, None, x, weights, None)
     if is_traced(F):
         raise ParameterError("linearity returns a report, so call it outside jit, vmap and grad.")
     inverse = invert(F.matrix)
@@ -119,25 +122,12 @@ def linearity(
     z, index = np.unique(z / np.linalg.norm(z, axis=1, keepdims=True), axis=0, return_inverse=True)
     root = np.linalg.cholesky(scaled_by(inverse.scale, np.asarray(F.matrix)))
     steps = inverse.scale * np.linalg.solve(root.T, z.T).T
-    by_mean = isinstance(model, Gaussian)
-    by_kl = not isinstance(model, Gaussian) or noise_model(model, given).informative
 
     def mismatch(step: jax.Array) -> jax.Array:
-        def at(t: float) -> PyTree:
-            return given.layout.unravel(given.theta + t * step)
-
-        def gap(params: PyTree, *x: PyTree) -> jax.Array:
-            assert isinstance(model, Gaussian)
-            (mean, noise), (far, up, down) = (
-                model.parts(params, *x),
-                (model.parts(at(t), *x)[0] for t in (1, 1e-2, -1e-2)),
-            )
-            # A difference needs no forward derivative, which some solvers lack.
-            return jnp.sum(noise.whiten(as_real((up - down) / 2e-2 - (far - mean))) ** 2) / 2
-
-        found = row_sum(gap, given, model.sources) if by_mean else jnp.zeros(())
-        if by_kl:
-            divergence = kl(model, params, at(1), x, weights=weights, key=key)
+        found = _mismatch_of_means(additive, step) if additive else jnp.zeros(())
+        if not additive or additive.is_informative:
+            far = given.layout.unravel(given.theta + step)
+            divergence = kl(model, params, far, x, weights=weights, key=key)
             found = jnp.maximum(found, abs(divergence - step @ own.matrix @ step / 2))
         return found
 
@@ -146,3 +136,17 @@ def linearity(
     )
     worst = dict(zip(F.names, steps[found.argmax()].tolist(), strict=True))
     return Linearity(found[index.ravel()], worst, np.asarray(inverse.stderr()))
+
+
+def _mismatch_of_means(additive: AdditiveNoise, step: jax.Array) -> jax.Array:
+    """Returns half the squared gap between the linearised and the true change in the mean."""
+    given = additive.given
+
+    def in_row(params: PyTree, *x: PyTree) -> jax.Array:
+        mean, noise = additive(params, *x)
+        points = (given.layout.unravel(given.theta + t * step) for t in (1, _SHORT, -_SHORT))
+        far, up, down = (additive(point, *x)[0] for point in points)
+        # A difference needs no forward derivative, which some solvers lack.
+        return jnp.sum(noise.whiten(as_real((up - down) / (2 * _SHORT) - (far - mean))) ** 2) / 2
+
+    return row_sum(in_row, given, additive.model.sources)

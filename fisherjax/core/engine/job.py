@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import Shards, on_cpu
@@ -67,21 +67,14 @@ def _piece[Function: Callable[..., Any]](
 
 @_piece(1)
 def whole(job: Job, n: int, arguments: PyTree, rows: PyTree) -> PyTree:
-    """The fold as one program, which JAX can transform."""
-    shared = job.prepare(arguments)
-    return job.finish(shared, _loop(job, shared, rows, n, job.chunk_rows(alone=True), 0))
+    """Returns the fold as one program, which JAX can transform."""
+    return _padded(job, n, equal_groups(n, job.chunk_rows(alone=True))[1], n, arguments, rows)
 
 
 def _padded(job: Job, length: int, size: int, n: Any, arguments: PyTree, rows: PyTree) -> PyTree:
-    """The fold over the first `n` of `length` rows, in chunks of `size`. It serves any `n`."""
+    """Returns the fold over the first `n` of `length` rows. A traced `n` serves any count."""
     shared = job.prepare(arguments)
-
-    def step(i: Any, state: PyTree) -> PyTree:
-        return job.step(shared, state, _chunk(rows, length, size, i * size, n, 0))
-
-    if size == length:
-        return job.finish(shared, step(0, job.start(shared)))
-    return job.finish(shared, jax.lax.fori_loop(0, -(-n // size), step, job.start(shared)))
+    return job.finish(shared, _loop(job, shared, rows, length, size, n, 0))
 
 
 padded, briefly_padded = _piece(1, 2)(_padded), _piece(1, 2, brief=True)(_padded)
@@ -91,31 +84,32 @@ padded, briefly_padded = _piece(1, 2)(_padded), _piece(1, 2, brief=True)(_padded
 def sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
     """Each device folds the rows that it holds, and only the sums travel."""
     length, axes = n // shards.size, shards.axes
+    size = equal_groups(length, job.chunk_rows(alone=not on_cpu()))[1]
 
     def own(arguments: PyTree, rows: PyTree) -> PyTree:
-        shared, size = job.prepare(arguments), job.chunk_rows(alone=not on_cpu())
-        state = _loop(
-            job, shared, rows, length, size, jax.lax.axis_index(axes).astype(int) * length
-        )
-        return job.finish(
-            shared, jax.tree.map(lambda v: jax.lax.psum(v, axes).astype(v.dtype), state)
-        )
+        shared, offset = job.prepare(arguments), jax.lax.axis_index(axes).astype(int) * length
+        state = _loop(job, shared, rows, length, size, length, offset)
+        total = jax.tree.map(lambda v: jax.lax.psum(v, axes).astype(v.dtype), state)
+        return job.finish(shared, total)
 
     specs = PartitionSpec(), PartitionSpec(axes)
     run = jax.shard_map(own, mesh=shards.mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
     return run(shards.spread(arguments), shards.spread(rows, axes))
 
 
-def _loop(job: Job, shared: PyTree, rows: PyTree, n: int, most: int, offset: Any) -> PyTree:
-    count, size = equal_groups(n, most)
+def _loop(
+    job: Job, shared: PyTree, rows: PyTree, length: int, size: int, n: Any, offset: Any
+) -> PyTree:
+    """Returns the state after the first `n` of `length` rows, in chunks of `size`."""
 
     def step(i: Any, state: PyTree) -> PyTree:
-        return job.step(shared, state, _chunk(rows, n, size, i * size, n, offset))
+        return job.step(shared, state, _chunk(rows, length, size, i * size, n, offset))
 
-    if count == 1:
+    if size == length:
         return step(0, job.start(shared))
     # Reverse mode then keeps one chunk's intermediate values, not those of every row.
-    return jax.lax.fori_loop(0, count, jax.checkpoint(step, prevent_cse=False), job.start(shared))
+    body = step if is_traced(n) else jax.checkpoint(step, prevent_cse=False)
+    return jax.lax.fori_loop(0, -(-n // size), body, job.start(shared))
 
 
 def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: Any) -> Chunk:

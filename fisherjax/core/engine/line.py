@@ -8,6 +8,10 @@ import numpy as np
 from fisherjax.core.runtime.arrays import namespace
 from fisherjax.core.runtime.compiling import jit_if_traced
 
+# The most that a scale may be, in multiples of the parameter's size. The second is for an
+# information that is known not to be rounding error.
+_CAP, UNCAPPED = 1e4, 1e9
+
 
 class Line(NamedTuple):
     """The parameters `theta + t * direction`."""
@@ -25,7 +29,7 @@ class Line(NamedTuple):
 
 
 @jit_if_traced()
-def natural_scale(theta: Any, information: Any, most: float = 1e4) -> Any:
+def natural_scale(theta: Any, information: Any, most: float = _CAP) -> Any:
     """Each parameter's scale, from its `information` in one observation.
 
     It is at `most` that many times the parameter's size, in case the information is rounding error.

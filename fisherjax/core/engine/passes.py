@@ -19,6 +19,8 @@ _GRADIENTS = 1 << 20  # numbers, over all rows of a chunk
 
 
 class Columns(NamedTuple):
+    """The arrays of some rows, as a pass reads them."""
+
     data: list[Any]
     weights: Any  # None, or shaped like the values
 

@@ -1,129 +1,103 @@
 """A traced function, its parameters and its rows, bound together for the engine."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from fisherjax.core.engine.fold import fold, fold_stream
 from fisherjax.core.engine.job import Job
-from fisherjax.core.engine.passes import Arguments, Columns, Pass
-from fisherjax.core.inputs.blocks import Block
-from fisherjax.core.inputs.data import rounded_count, scattered
+from fisherjax.core.engine.passes import Arguments, Pass
+from fisherjax.core.engine.rows import Rows
+from fisherjax.core.inputs.data import rounded_count
 from fisherjax.core.inputs.parameters import Layout, Subset
-from fisherjax.core.inputs.streams import Feed, Tally
-from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, namespace
+from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced
 from fisherjax.core.runtime.devices import require_room, take_rows
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.errors import only_a_total
 
+_UNROLLED = 20_000  # rows, from which a faster pass repays its longer compilation
+
 
 @dataclass(frozen=True)
 class Problem:
-    """A joint model is a single row, which holds the whole data set.
+    """What every pass and check works on.
 
-    With a `feed`, `rows` and `n` describe only a sample of the stream.
+    Attributes:
+        closed_over: The arrays and tracers that the function reads from outside.
+        joint: Whether there is a single row, which holds the whole data set.
+        anchor: The parameters from which stopped values are computed, after `without_stops`.
+        structure: Of the function's `outputs`, if it returns a pytree and not a log-likelihood.
+        has_valid_labels: The finding of the check on `one_hot`, if it has been made.
     """
 
     likelihood: Likelihood
     layout: Layout | Subset
     theta: Array
-    consts: list[Any]
-    rows: Columns
-    n: int
-    labels: tuple[str, ...]  # of `rows.data`
+    closed_over: list[Any]
+    rows: Rows
     joint: bool
-    feed: Feed | None = None
-    first: int = 0  # the place of its rows, if they are a block of a stream
+    anchor: Array | None = None
+    structure: Any = None
+    has_valid_labels: Any = None
+
+    @property
+    def consts(self) -> list[Any]:
+        """The values of `likelihood.consts`."""
+        return self.closed_over if self.anchor is None else [*self.closed_over, self.anchor]
+
+    @property
+    def outputs(self) -> PyTree:
+        """What the function returns, with a variable of the program for each array."""
+        return self.structure.unflatten(self.likelihood.extras)
 
     @property
     def observations(self) -> int:
-        if self.feed:
-            return sum(self.tally.counts)
-        return self.n * self.likelihood.value.size
+        return self.rows.count * self.likelihood.value.size
 
     @property
     def total_weight(self) -> Any:
-        if self.feed:
-            return np.float64(self.tally.weight)
-        return self.observations if self.rows.weights is None else self.rows.weights.sum()
-
-    @property
-    def tally(self) -> Tally:
-        """Of a stream. Unless a pass has been made, this makes one."""
-        assert self.feed is not None
-        if self.feed.tally is None:
-            self.over_blocks(_exhaust)
-        assert self.feed.tally is not None
-        return self.feed.tally
-
-    def over_blocks(self, consume: Callable[[Iterator[Block]], Any]) -> list[Any]:
-        """Returns each process's `consume` of a stream. A first pass keeps a large sample."""
-        assert self.feed is not None
-        kept = int(np.clip((32 << 20) // self.feed.row_bytes(self.labels), 256, 50_000))
-        return self.feed.run(self.labels, self.block_rows, consume, sample=kept)
-
-    @property
-    def block_rows(self) -> int:
-        """For a pass over a stream that is not a fold. A block and its scores take a few MB."""
-        assert self.feed is not None
-        return max(64, (4 << 20) // max(self.feed.row_bytes(self.labels), 8 * self.theta.size))
-
-    def sampled(self) -> "Problem":
-        """With rows from all over a stream, if a pass has been made."""
-        tally = self.feed and self.feed.tally
-        if not tally or not set(self.labels) <= set(tally.labels):
-            return self
-        data = [tally.sample.leaves[tally.labels.index(label)] for label in self.labels]
-        weights = None if self.rows.weights is None else tally.sample.weights
-        return replace(self, rows=Columns(data, weights), n=tally.sample.n)
-
-    def at_block(self, block: Block) -> "Problem":
-        """A copy of `block_rows` rows, in which the padding has weight 0."""
-        weights = np.zeros(self.block_rows)
-        weights[: block.n] = 1 if block.weights is None else block.weights[: block.n]
-        rows = Columns([leaf.copy() for leaf in block.leaves], weights)
-        return replace(self, rows=rows, n=len(weights), feed=None, first=block.first)
-
-    def narrowed(self, fails: Callable[["Problem"], Any]) -> "Problem":
-        """Itself, or the first block of a stream that `fails`."""
-        if self.feed is None:
-            return self
-        size = self.block_rows
-
-        def first_failure(blocks: Iterator[Block]) -> tuple[Columns, int] | None:
-            parts = (self.at_block(block) for block in blocks)
-            found = next((p for p in parts if p.rows.weights.any() and fails(p)), None)
-            _exhaust(blocks)
-            return (found.rows, found.first) if found else None
-
-        for rows, first in filter(None, self.feed.run(self.labels, size, first_failure)):
-            return replace(self, rows=rows, n=size, feed=None, first=first)
-        return replace(self, feed=None)
+        weight = self.rows.total_weight
+        return self.observations if weight is None else weight
 
     @property
     def unrolls(self) -> bool:
         """Whether the work may be enough to repay a longer compilation."""
-        return self.n > 20_000 or bool(self.feed) or is_traced((self.theta, self.rows))
+        return self.rows.n > _UNROLLED or self.rows.is_stream or is_traced((self.theta, self.rows))
 
-    def fold(self, job: Job, arguments: PyTree, other: "Problem | None" = None) -> PyTree:
-        """With an `other` problem on the same rows, the job's rows are `(Rows, its data)`."""
-        if self.feed is None:
-            return fold(
-                job, arguments, (self.rows, other.rows.data) if other else self.rows, self.n
-            )
-        count, weighted = len(self.labels), self.rows.weights is not None
+    def at(self, theta: Array) -> "Problem":
+        """Returns the problem at other parameters."""
+        return replace(self, theta=theta, anchor=None if self.anchor is None else theta)
 
-        def arrange(block: Block) -> PyTree:
-            rows = Columns(block.leaves[:count], block.weights if weighted else None)
-            return (rows, block.leaves[count:]) if other else rows
+    def on(self, rows: Rows) -> "Problem":
+        """Returns the problem on other rows."""
+        return replace(self, rows=rows)
 
-        labels = self.labels + (other.labels if other else ())
-        return fold_stream(job, arguments, self.feed, labels, arrange)
+    def with_weights(self, weights: Array | None) -> "Problem":
+        return self.on(replace(self.rows, weights=weights))
+
+    def constant(self) -> "Problem":
+        """Returns it without derivatives. The checks hold loops that have none, and need none."""
+        moving = self.theta, self.closed_over, self.anchor, self.rows.at_hand()
+        theta, closed_over, anchor, rows = frozen(moving)
+        return replace(self, theta=theta, closed_over=closed_over, anchor=anchor, rows=rows)
+
+    def narrowed(self, fails: Callable[["Problem"], Any]) -> "Problem":
+        """Returns the problem on arrays that hold a row which `fails`."""
+        return self.on(self.rows.narrowed(lambda rows: fails(self.on(rows))))
+
+    def sample(self, most: int) -> Rows:
+        """Returns up to `most` rows, in a round number so that other data sets share the code."""
+        job = Pass(self.likelihood, 1)
+        most = min(most, job.chunk_rows(alone=True))
+        count = min(self.rows.n, most)
+        size = min(rounded_count(count, job.work), most)
+        return self.rows.sample(count, size, self.likelihood.value.shape, self.theta.dtype)
+
+    def fold(self, job: Job) -> PyTree:
+        """Returns the result of a job that takes the usual `arguments`."""
+        return self.rows.fold(job, self.arguments())
 
     def arguments(self) -> Arguments:
-        data, weights = self.rows
+        data, weights = self.rows.columns
         if weights is None or self.joint:
             return Arguments(self.theta, self.consts)
         heaviest = weights.argmax(keepdims=True)
@@ -137,40 +111,3 @@ class Problem:
     def require_observations(self, purpose: str) -> None:
         if self.joint and not self.likelihood.value.shape:
             raise only_a_total(purpose)
-
-
-def constant(problem: Problem) -> Problem:
-    """The checks hold loops that cannot be differentiated, and need not be."""
-    problem = problem.sampled()
-    theta, consts, rows = frozen((problem.theta, problem.consts, problem.rows))
-    return replace(problem, theta=theta, consts=consts, rows=rows)
-
-
-def sample(problem: Problem, most: int) -> Columns:
-    """Returns rows from all over the data, with explicit weights.
-
-    Repeats of weight 0 round their number up, so that other data sets share compiled code.
-    """
-    (data, weights), job = problem.rows, Pass(problem.likelihood, 1)
-    most = min(most, job.chunk_rows(alone=True))
-    count = min(problem.n, most)
-    size = min(rounded_count(count, job.work), most)
-    places = np.append(np.arange(count), scattered(size - count, count))
-    if weights is None:
-        weights = np.ones((size, *problem.likelihood.value.shape))
-        index = scattered(count, problem.n)[places]
-    elif problem.joint:
-        index = np.zeros(1, int)
-    else:
-        # Rows of weight 0 may hold anything, so choose among the others.
-        xp = namespace(weights)
-        rank = xp.cumsum(weights > 0)
-        index = xp.searchsorted(rank, scattered(count, rank[-1])[places] + 1) % problem.n
-        weights = weights[index]
-    weights = (weights.T * (np.arange(size) < count)).T
-    return Columns([take_rows(leaf, index) for leaf in data], weights.astype(problem.theta.dtype))
-
-
-def _exhaust(blocks: Iterator[Block]) -> None:
-    for _ in blocks:
-        pass

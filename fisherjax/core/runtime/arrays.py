@@ -34,6 +34,11 @@ def on_host(array: Any) -> Any:
     return array if is_traced(array) else fetched(array)
 
 
+def host_or_traced[Tree](tree: Tree) -> Tree:
+    """Returns the arrays as NumPy's, unless any of them is traced."""
+    return tree if is_traced(tree) else jax.device_get(tree)
+
+
 def frozen(tree: PyTree) -> PyTree:
     """Without derivatives. What is not traced stays as it is."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)

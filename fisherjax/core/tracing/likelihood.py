@@ -109,6 +109,16 @@ class Likelihood:
         return [*bands(self.program, switches, *roles), *quotients(self.program, *roles)]
 
     @property
+    def doubts_only_divisors(self) -> bool:
+        """Whether nothing can make a derivative wrong but a divisor that is next to 0."""
+        return bool(self.bands) and not self.suspects
+
+    @property
+    def has_all_derivatives(self) -> bool:
+        """Whether JAX is sure to differentiate it in any input, mode and order."""
+        return all(op.names <= SMOOTH | PIECEWISE for op in self.program.ops)
+
+    @property
     def hides_bands(self) -> bool:
         """Whether there may be such a special case inside a loop, a solver or a custom rule."""
         return any("band" in op.contains for op in self.suspects)

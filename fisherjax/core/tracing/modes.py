@@ -9,9 +9,11 @@ import jax.numpy as jnp
 
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.control import map_groups
-from fisherjax.errors import DerivativeError
+from fisherjax.errors import DerivativeError, is_own_assertion
 
 Function = Callable[..., Any]
+# How JAX, and libraries built on it, say that a derivative is missing.
+REFUSALS_OF_JAX = TypeError, ValueError, RuntimeError, AssertionError
 _COLUMNS = 32  # of a Jacobian that are computed at once
 
 
@@ -101,7 +103,9 @@ def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
 
         try:
             jax.eval_shape(derivative, *arguments)
-        except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        except REFUSALS_OF_JAX as error:
+            if is_own_assertion(error):
+                raise
             failures.append(error)
             return False
         return True

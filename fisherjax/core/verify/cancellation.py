@@ -4,6 +4,7 @@ Their information is rounding error, which a matrix scaled to a unit diagonal ca
 little information in small units.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,28 +15,53 @@ import numpy as np
 from fisherjax.core.engine.cuts.cut import cut_of
 from fisherjax.core.engine.line import Line, natural_scale
 from fisherjax.core.engine.passes import Columns
-from fisherjax.core.runtime.arrays import frozen, namespace
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import Rows
+from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace
 from fisherjax.core.runtime.compiling import jit, jit_if_traced
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import total_size
+from fisherjax.core.verify.verdict import EXAMPLE_ROWS
+
+# One observation's information in a parameter's own size, as a power of epsilon, that may be noise.
+_FAINT = 0.4
+_SIZE_OF_ZERO = 1e-4  # that is assumed for a parameter which is exactly 0
+_AWAY = 1e-2  # from theta, in standard errors of one observation
+_APART, _POINTS = 0.6, 6  # the spacing of the points there, as a power of epsilon, and their number
+_NOISY = 1e-2  # the share of a score's square that varies between them, if it is rounding error
+_EXPLAINED = 1e4  # the most information that such noise accounts for, in units of noise / eps
+
+
+def find_cancelled(
+    problem: Problem, order: int, information: Array, rows: Callable[[], Rows] | None = None
+) -> jax.Array | None:
+    """Returns which parameters cancel out in a few `rows()`, or None if none is seen to."""
+    likelihood, theta = problem.likelihood, problem.theta
+    if not can_cancel(likelihood) or not (
+        is_traced((theta, information)) or _is_faint(np.asarray(theta), np.asarray(information))
+    ):
+        return None
+    sample = rows() if rows else problem.sample(EXAMPLE_ROWS)
+    absent = _is_noise(likelihood, order, theta, problem.consts, information, sample.columns)
+    return absent if is_traced(absent) or np.asarray(absent).any() else None
 
 
 def can_cancel(likelihood: Likelihood) -> bool:
-    """Not if all parameters enter through one product with the data."""
+    """Whether a parameter may cancel out: not if all enter through one product with the data."""
     cut = cut_of(likelihood)
     return cut.chained or bool(cut.direct) or total_size(cut.etas) > 1 or len(cut.lookups) > 1
 
 
-def looks_cancelled(theta: np.ndarray, information: np.ndarray) -> bool:
+def _is_faint(theta: np.ndarray, information: np.ndarray) -> bool:
     """Whether one observation says so little about some parameter that it may be nothing."""
-    size = np.where(theta == 0, 1e-4, np.minimum(np.abs(theta), 1))
-    faint = np.abs(information) * size**2 < np.finfo(theta.dtype).eps ** 0.4
+    size = np.where(theta == 0, _SIZE_OF_ZERO, np.minimum(np.abs(theta), 1))
+    faint = np.abs(information) * size**2 < np.finfo(theta.dtype).eps ** _FAINT
     return bool(faint.any())
 
 
 @jit(0, 1, brief=True)
-def cancelled(
+def _is_noise(
     likelihood: Likelihood,
     order: int,
     theta: Any,
@@ -43,7 +69,7 @@ def cancelled(
     information: jax.Array,
     sample: Columns,
 ) -> jax.Array:
-    """For each parameter, whether its scores and its `information` are rounding error.
+    """Returns for each parameter whether its scores and its `information` are rounding error.
 
     Between points that are almost the same, a real score barely changes, and rounding error changes
     wholly. The points are away from `theta`, where all scores may vanish because the fit is exact.
@@ -51,7 +77,7 @@ def cancelled(
     eps, modes = float(jnp.finfo(theta.dtype).eps), likelihood.modes(order)
     size = jnp.where(theta == 0, 1, jnp.abs(theta))
     direction = Line(theta, consts, jnp.minimum(natural_scale(theta, information), size)).direction
-    steps = 1e-2 + eps**0.6 * jnp.arange(6, dtype=theta.dtype)
+    steps = _AWAY + eps**_APART * jnp.arange(_POINTS, dtype=theta.dtype)
 
     def score(t: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
         at = theta + t * direction
@@ -63,12 +89,12 @@ def cancelled(
     noise, power = jnp.var(scores, axis=0).mean(axis=0), jnp.mean(scores**2, axis=(0, 1))
     # Terms of size g leave noise of about (eps g)² in a squared score, and eps g² in a Hessian.
     # More than that comes from rows outside the sample.
-    return (noise > 1e-2 * power) & (jnp.abs(information) < 1e4 * noise / eps)
+    return (noise > _NOISY * power) & (jnp.abs(information) < _EXPLAINED * noise / eps)
 
 
 @jit_if_traced()
 def without(matrix: Any, information: Any, absent: Any) -> tuple[Any, Any]:
-    """Both with exact zeros for the `absent` parameters. The matrix keeps its derivatives."""
+    """Returns both with zeros for the `absent` parameters. The matrix keeps its derivatives."""
     xp = namespace((matrix, information, absent))
     matrix, absent = xp.asarray(matrix), xp.asarray(absent)
     lost = frozen(xp.where(absent[:, None] | absent, matrix, 0))

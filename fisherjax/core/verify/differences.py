@@ -16,12 +16,16 @@ from fisherjax.core.tracing.program import iterates
 from fisherjax.core.tracing.ties import ties
 
 # In standard errors of one observation. Each pair of neighbours is one attempt.
-REACHES = 2.0 ** np.array([-2, -3, -4, -7, -10, -13])
+_REACHES = 2.0 ** np.array([-2, -3, -4, -7, -10, -13])
 _AGREEMENT = 0.1  # the change between two reaches, as a share of the gap to the point itself
 _CONTINUOUS = 1e-6  # the relative gap in the value that a limit may leave
 
 # Multiples of the usual step. Both signs, since at a kink only one side can agree.
 _STEPS = (1, -1, 1e-2, -1e-2, 1e2, -1e2, 1e-4, -1e-4, 1e4, -1e4, 1e-6, 1e5, 1e7)
+_SHORT = 200  # times the usual step, within which the far end's derivatives also give the scale
+_AGREES = 1 / 4  # the relative gap that is allowed, as a power of epsilon
+_SOLVER_SLACK = 30  # an adaptive solver's derivative is only as good as its tolerance
+_LOOSEST = 0.05  # the limit of that allowance, which single precision reaches
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,11 @@ class Differences(Pass):
         """Returns both as (rows, observations in a row), by the trapezoid rule on a short step."""
         (data, weights), n = chunk.rows, len(chunk.mask)
         eps, direction = float(jnp.finfo(self.dtype).eps), line.direction
-        # An adaptive solver's derivative is only as good as its tolerance.
-        rtol = min(
-            eps ** (1 / 4) * (30 if any(map(iterates, self.likelihood.suspects)) else 1), 0.05
-        )
-        usual, reaches = 2.0 ** round(np.log2(eps) / 3), np.outer(REACHES, [1, -1])
+        has_solver = any(map(iterates, self.likelihood.suspects))
+        rtol = min(eps**_AGREES * (_SOLVER_SLACK if has_solver else 1), _LOOSEST)
+        has_bands = bool(self.likelihood.bands) or self.likelihood.hides_bands
+        usual = 2.0 ** round(np.log2(eps) / 3)
+        reaches = np.outer(_REACHES if has_bands else [], [1, -1])
         steps = jnp.array([0, *reaches.flat, *(usual * np.array(_STEPS))], self.dtype)
         first_short = 1 + reaches.size
         is_near = self._may_be_special(line, chunk)
@@ -81,7 +85,7 @@ class Differences(Pass):
             kept = kept.at[i].set(here, mode="drop")
             judged, size, floor = sizes(origin := kept[0])
             error = (here - origin)[:-1] / steps[i] - (here + origin)[1:] / 2
-            size += jnp.where(jnp.abs(steps[i]) < 200 * usual, jnp.abs(here[1:]), 0)
+            size += jnp.where(jnp.abs(steps[i]) < _SHORT * usual, jnp.abs(here[1:]), 0)
             agrees = jnp.isfinite(error) & (jnp.abs(error) <= rtol * size + floor)
             # A step that is lost in rounding confirms nothing, unless the function is flat.
             flat = (jnp.abs(origin[1]) <= floor[0]) & (jnp.abs(steps[i]) >= usual)
@@ -94,9 +98,11 @@ class Differences(Pass):
         _, kept, doubtful = jax.lax.while_loop(
             lambda s: s[2].any() & (s[0] < len(steps)), attempt, state
         )
+        if not has_bands:
+            return doubtful.any(axis=0), jnp.zeros((n, width), bool)
         judged, size, floor = sizes(kept[0])
         sides = kept[1:].reshape(*reaches.shape, *shape)
-        spiked, is_special = spikes(kept[0], sides, rtol * size + floor)
+        spiked, is_special = _spikes(kept[0], sides, rtol * size + floor)
         judged &= is_near[:, None]
         return doubtful.any(axis=0) | (spiked & judged), is_special & judged
 
@@ -108,12 +114,12 @@ class Differences(Pass):
         return each(chunk.rows.data) | likelihood.hides_bands
 
 
-def spikes(origin: jax.Array, sides: jax.Array, least: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _spikes(origin: jax.Array, sides: jax.Array, least: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns where a derivative differs from its limit, and where only a derivative does.
 
     Args:
         origin: The value and its derivatives along a line, on the first axis.
-        sides: The same at each of `REACHES`, ahead and behind: (reaches, 2, *origin.shape).
+        sides: The same at each of `_REACHES`, ahead and behind: (reaches, 2, *origin.shape).
         least: For each derivative, the gap that is more than rounding or a solver's error.
     """
     mean, half_rise = sides.mean(axis=1), abs(sides[:, 0] - sides[:, 1]) / 2
@@ -121,7 +127,7 @@ def spikes(origin: jax.Array, sides: jax.Array, least: jax.Array) -> tuple[jax.A
     is_settled = abs(mean[1:] - mean[:-1]) < _AGREEMENT * gap
     # Across a kink, the rise would not shrink with the reach.
     floor = _CONTINUOUS * (1 + abs(origin))
-    shrinks = np.sqrt(REACHES[1:] / REACHES[:-1]).astype(origin.dtype).reshape(-1, 1, 1, 1)
+    shrinks = np.sqrt(_REACHES[1:] / _REACHES[:-1]).astype(origin.dtype).reshape(-1, 1, 1, 1)
     is_smooth = half_rise[1:] <= shrinks * half_rise[:-1] + _AGREEMENT * gap + floor
     found = (is_settled & jnp.cumprod(is_smooth, axis=1).astype(bool))[:, 1:] & (gap[:, 1:] > least)
     found = found.any(axis=1)

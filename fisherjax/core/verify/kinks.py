@@ -4,15 +4,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fisherjax.core.engine.line import Line, natural_scale
+from fisherjax.core.engine.line import UNCAPPED, Line, natural_scale
 from fisherjax.core.engine.passes import Columns
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import Array, PyTree, host_or_traced
 from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import when
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Op
 from fisherjax.core.tracing.switches import bends, switches, without_bends
+from fisherjax.core.verify.kink_sample import kink_sample
 
 _MATERIAL = 0.05  # the share of the change in the score that kinks may account for
 _VISIBLE = 1e-3  # the share that is more than the error of the finest grid, as for a Huber loss
@@ -22,7 +26,8 @@ _IMPROBABLE = 10  # a change in one term that shows an edge of the support, behi
 _COARSEST, _FINEST = 8, 512  # panels
 _WIDE = 0.5  # standard errors of one observation
 _WIDE_FOR_A_TOTAL = 4.0  # which is a single observation, but may hold many kinks
-NARROW = 1e-5  # a reach that crosses only the kinks at the point itself
+_ROWS = 256
+_NARROW = 1e-5  # a reach that crosses only the kinks at the point itself
 
 
 class Jumps(NamedTuple):
@@ -37,7 +42,7 @@ class Jumps(NamedTuple):
         return self.material & ~self.centred
 
 
-def may_have_kinks(likelihood: Likelihood) -> bool:
+def _may_have_kinks(likelihood: Likelihood) -> bool:
     """Whether the score can jump at a place that depends on y.
 
     There the Hessian may miss a point mass: all of a Laplace location's information.
@@ -46,7 +51,7 @@ def may_have_kinks(likelihood: Likelihood) -> bool:
     return any(op.outputs[0] in responses for op in (*switches(likelihood), *_loops(likelihood)))
 
 
-def has_only_bends(likelihood: Likelihood) -> bool:
+def _has_only_bends(likelihood: Likelihood) -> bool:
     return len(bends(likelihood)) == len(switches(likelihood)) and not _loops(likelihood)
 
 
@@ -56,13 +61,13 @@ def _loops(likelihood: Likelihood) -> list[Op]:
     return [op for op in loops if op.outputs[0] in likelihood.from_y]
 
 
-def wide_reach(likelihood: Likelihood, sample: Columns) -> float:
+def _wide_reach(likelihood: Likelihood, sample: Columns) -> float:
     is_total = sample.weights.size == 1 and any(var.size > 1 for var in likelihood.responses)
     return _WIDE_FOR_A_TOTAL if is_total else _WIDE
 
 
 @jit(0)
-def score_jumps(
+def _score_jumps(
     likelihood: Likelihood,
     theta: Any,
     consts: list[Any],
@@ -95,7 +100,7 @@ def score_jumps(
     # Where the kinks hold all the information, only the scores know the scale.
     scores = jax.vmap(modes.gradient(term), (None, 0, 0))(theta, *sample)
     spread = jnp.sum(scores**2, axis=0) / jnp.sum(sample.weights**2)
-    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, 1e9))
+    line = Line(theta, consts, natural_scale(theta, jnp.abs(curvature) + spread, UNCAPPED))
     direction, central = line.direction, all_terms(theta)
 
     def gaps(reach: jax.Array, panels: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -142,3 +147,28 @@ def score_jumps(
         state = jnp.asarray(reach, dtype), jnp.asarray(_COARSEST), 0 * theta, False, True
         _, _, shares, centred, _ = jax.lax.while_loop(lambda s: s[4], refine, state)
     return Jumps(jnp.abs(shares) > _MATERIAL, centred)
+
+
+def missed_jumps(problem: Problem, information: Array, on_kink: Any) -> Array:
+    """Returns which scores have jumps that the Hessian misses on average.
+
+    A point that is `on_kink` needs more than an absence of evidence: that kink must be a bend, or
+    be one of many whose jumps have mean zero.
+    """
+    likelihood, none = problem.likelihood, np.zeros(problem.theta.size, bool)
+    if _has_only_bends(likelihood):
+        return none
+
+    def jumps(reach: float | None) -> Jumps:
+        rows = kink_sample(problem, information, _ROWS).columns
+        reach = reach or _wide_reach(likelihood, rows)
+        arguments = problem.theta, problem.consts, information, rows, reach, np.False_ | on_kink
+        return host_or_traced(_score_jumps(likelihood, *arguments))
+
+    nothing = Jumps(none, np.False_)
+    wide = when(_may_have_kinks(likelihood) or on_kink, lambda: jumps(None), nothing)
+    # Without bends, the kink may be in a row that the sample lacks.
+    is_unexplained = on_kink & np.True_
+    if bends(likelihood) or not likelihood.data:
+        is_unexplained = when(on_kink, lambda: jumps(_NARROW), nothing).material.any()
+    return wide.missed | (is_unexplained & ~wide.centred)

@@ -3,7 +3,7 @@
 So it does for a reference class, but then some other label is 0.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,21 +13,23 @@ import numpy as np
 
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Pass
-from fisherjax.core.engine.problem import Problem, constant
-from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import PyTree, is_traced, on_host
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.primitives import SPREADS
 from fisherjax.core.tracing.program import Var
 from fisherjax.errors import DataError
 
 
-def require_labels_from_zero(problem: Problem) -> Any:
-    """Returns whether the labels suit their `one_hot`. If not, a direct call raises."""
+def with_checked_labels(problem: Problem) -> Problem:
+    """Returns `problem` with `has_valid_labels` set. If they are not, a direct call raises."""
+    if problem.has_valid_labels is not None:
+        return problem
     if not (encodings := _encodings(problem.likelihood)):
-        return np.True_
-    problem = constant(problem)
-    seen = problem.fold(_Labels(problem.likelihood, 1), Arguments(problem.theta, problem.consts))
-    has_zero, has_count = seen if is_traced(seen) else np.asarray(seen)
+        return replace(problem, has_valid_labels=np.True_)
+    fixed = problem.constant()
+    seen = fixed.rows.fold(_Labels(fixed.likelihood, 1), Arguments(fixed.theta, fixed.consts))
+    has_zero, has_count = on_host(seen)
     is_shifted = has_count & ~has_zero
     if not is_traced(seen) and is_shifted.any():
         count = encodings[is_shifted.argmax()][1]
@@ -36,7 +38,7 @@ def require_labels_from_zero(problem: Problem) -> Any:
             "no label is 0. If the labels start at 1, subtract 1. For a reference class, give it "
             "the label -1."
         )
-    return ~is_shifted.any()
+    return replace(problem, has_valid_labels=~is_shifted.any())
 
 
 @lru_cache(maxsize=128)

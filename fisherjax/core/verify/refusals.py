@@ -24,15 +24,15 @@ class SpecialCase(DerivativeError):
 
 
 def _locate(problem: Problem, job: Faults | Differences, arguments: PyTree) -> PyTree:
-    located = Located(job.likelihood, job.order, job, rounded_count(problem.n))
-    return first_rows(jax.device_get(problem.fold(located, arguments)), problem.n)
+    located = Located(job.likelihood, job.order, job, rounded_count(problem.rows.n))
+    return first_rows(jax.device_get(problem.rows.fold(located, arguments)), problem.rows.n)
 
 
 def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
     """A phrase for the observations flagged in a (rows, observations in a row) array."""
     if problem.joint and flags.size < max(2, problem.observations):
         return "for this data set", np.zeros(0, int)
-    rows = np.flatnonzero(flags) + problem.first
+    rows = np.flatnonzero(flags) + problem.rows.first
     if not len(rows):
         return "once summed over the rows", rows
     return f"in {name_rows(rows, 'contribution' if problem.joint else 'row')}", rows
@@ -43,6 +43,7 @@ def _named(problem: Problem, flags: np.ndarray) -> str:
 
 
 def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherError:
+    """Returns the error for a failed pass. `parameters` flags those whose result is not finite."""
     job = Faults(problem.likelihood, order)
 
     def any_in(part: Problem) -> bool:
@@ -54,9 +55,9 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
 
     def rows_of(flags: np.ndarray) -> np.ndarray:
         flags = flags[0] if problem.joint else flags
-        return np.flatnonzero(flags.reshape(*flags.shape[:1], -1).any(axis=-1)) + problem.first
+        return np.flatnonzero(flags.reshape(*flags.shape[:1], -1).any(axis=-1)) + problem.rows.first
 
-    for label, flags in zip(problem.labels, found.missing, strict=True):
+    for label, flags in zip(problem.rows.labels, found.missing, strict=True):
         if flags.any():
             rows = rows_of(flags)
             return DataError(
@@ -71,7 +72,7 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
             rows, last = rows_of(flags), check.params["last"]
             sources = problem.likelihood.program.part((), check.inputs[:1])
             used = {*sources.consumers, *sources.outputs}
-            labels = zip(problem.labels, problem.likelihood.data, strict=True)
+            labels = zip(problem.rows.labels, problem.likelihood.data, strict=True)
             origin = listing([label for label, var in labels if var in used])
             fault = (
                 f"{np.squeeze(index[flags][0])}, but valid ones run from 0 to {np.squeeze(last)}. "
@@ -114,13 +115,12 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
     return SpecialCase(message, rows, np.asarray(line.direction))
 
 
-def not_confirmed(problem: Problem, order: int, line: Line, is_special: bool) -> FisherError:
-    job = Differences(problem.likelihood, order)
+def not_confirmed(problem: Problem, job: Differences, line: Line, is_special: bool) -> FisherError:
+    """Returns the error for derivatives that differences along `line` contradict."""
     problem = problem.narrowed(lambda part: _fails(part, job, line))
     place, rows = _where(problem, _locate(problem, job, line))
     suspected, moving = _suspected(problem, job, line)
-    if not problem.likelihood.suspects:
-        # Only a divisor can be at fault. The information that gave the scale is rounding error.
+    if problem.likelihood.doubts_only_divisors:  # the information that gave the scale is noise
         is_special, line = True, line._replace(scale=np.maximum(np.abs(problem.theta), 1))
     if is_special:
         return SpecialCase(
@@ -145,7 +145,7 @@ def not_confirmed(problem: Problem, order: int, line: Line, is_special: bool) ->
 
 
 def _fails(problem: Problem, job: Differences, line: Line) -> bool:
-    return bool(np.asarray(problem.fold(job, line)).any())
+    return bool(np.asarray(problem.rows.fold(job, line)).any())
 
 
 def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.ndarray]:

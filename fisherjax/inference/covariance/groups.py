@@ -1,14 +1,21 @@
-"""Cluster ids of any type, as integer codes."""
+"""Cluster ids of any type as integer codes, and the sums of the scores in each group."""
 
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.engine.fold import fold
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.scores import GroupScores
+from fisherjax.core.inputs.data import first_rows, rounded_count
 from fisherjax.core.inputs.ids import read_labels
-from fisherjax.core.runtime.arrays import Array, is_traced
+from fisherjax.core.runtime.arrays import Array, is_traced, on_host
+from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.precision import with_full_products
 
 type Groups = tuple[Array, int]  # each row's code, and a number above all codes
 
@@ -44,3 +51,20 @@ def occupied(groups: Groups, kept: Array) -> Any:
     if is_traced((codes, kept)):
         return jnp.zeros(size, bool).at[codes].max(kept).sum()
     return (np.bincount(codes[kept]) > 0).sum()
+
+
+def group_scores(problem: Problem, groups: list[Groups]) -> tuple[list[Any], Any]:
+    """Returns for each grouping its (groups, p) sums of scores, and the (p,) sum of all squares."""
+    sizes, p = tuple(size for _, size in groups), problem.theta.size
+    require_room(sum(sizes), p, problem.theta.dtype, 3, "Use fewer groups or parameters.")
+    ids = [codes[None] if problem.joint else codes for codes, _ in groups]
+    rounded = tuple(rounded_count(size, p) for size in sizes)
+    job = GroupScores(problem.likelihood, 1, rounded, is_traced(problem.rows.weights))
+    found = fold(job, problem.arguments(), (problem.rows.columns, ids), problem.rows.n)
+    sums, squares = jax.tree.map(on_host, found)
+    return list(map(first_rows, sums, sizes)), squares
+
+
+@with_full_products
+def cross_product(S: Array) -> Array:
+    return S.T @ S

@@ -1,7 +1,7 @@
 """What a fit minimises: minus the log-likelihood and minus the log-prior, as passes over data."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -10,65 +10,58 @@ import numpy as np
 
 from fisherjax.core.engine.domain import barrier
 from fisherjax.core.engine.expansion import Expand
-from fisherjax.core.engine.fold import Plan, fold, make_plan
+from fisherjax.core.engine.fold import Plan, make_plan
 from fisherjax.core.engine.job import Job
 from fisherjax.core.engine.knots import knots, row_switches
 from fisherjax.core.engine.passes import Arguments, Columns
-from fisherjax.core.engine.problem import Problem, sample
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import Rows
 from fisherjax.core.engine.values import Values
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.optimise.objective import Expansion, Knots, Value
-from fisherjax.core.runtime.arrays import Array, is_traced
+from fisherjax.core.runtime.arrays import Array, host_or_traced, is_traced
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.switches import may_bend
 
 _STATIC = {"static": True}
 _LANDMARKS = 48
 _KNOT_ROWS = 128
+_THINNING, _ROWS_PER_PARAMETER, _FEWEST_ROWS = 24, 60, 2000  # the size of a subsample
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Term:
+    """A pass over rows as a function of theta, times a `factor`."""
+
     arguments: Arguments  # without theta
-    rows: Columns
+    rows: Rows
     job: Job = field(metadata=_STATIC)
-    n: int = field(metadata=_STATIC)
     plan: Plan | None = field(metadata=_STATIC)
     factor: float = field(default=1, metadata=_STATIC)
-    streamed: Any = field(default=None, metadata=_STATIC)  # its `Problem.fold`; `rows` are a sample
 
     def __call__(self, theta: Array) -> Any:
         """Returns an `Expansion`, or a `Value` if that is the job."""
-        run = self.streamed or partial(fold, rows=self.rows, n=self.n, plan=self.plan)
-        found = run(self.job, self.arguments._replace(theta=theta.astype(self.job.dtype)))
+        arguments = self.arguments._replace(theta=theta.astype(self.job.dtype))
+        found = self.rows.fold(self.job, arguments, self.plan)
         found = found if is_traced(found) else jax.tree.map(np.asarray, found)
-        factor = 1 if self.streamed else self.factor
         if isinstance(self.job, Values):
             return Value(*found)
-        sums = (factor * total for total in found[:-1])
+        sums = (self.factor * total for total in found[:-1])
         return Expansion(*sums)._replace(failed=found.flags.failed, doubtful=found.flags.doubtful)
 
     def subsample(self, p: int) -> "Term | None":
-        """A stand-in on evenly spread rows that runs the same compiled code, if rows are many."""
-        if self.streamed:
-            return replace(self, streamed=None) if self.factor > 1 else None
-        size = max(self.n // 24, 60 * p, 2000)
-        if not self.plan or not self.plan.lanes or self.n < 6 * size:
-            return None
-        index = np.pad(scattered(size, self.n), (0, max(0, self.plan.block - size)))
-        rows = jax.device_put(jax.tree.map(lambda leaf: np.asarray(leaf)[index], self.rows))
-        return replace(self, rows=rows, n=size, factor=self.n / size)
+        """Returns a stand-in on evenly spread rows that runs the same code, if rows are many."""
+        size = max(self.rows.n // _THINNING, _ROWS_PER_PARAMETER * p, _FEWEST_ROWS)
+        few = self.rows.thinned(size, self.plan)
+        return few and replace(self, rows=few, factor=self.rows.factor_of(few))
 
 
 def term(problem: Problem, job: Job, is_rare: bool = False) -> Term:
     """Returns the pass of `job` as a function of theta. One that `is_rare` is planned late."""
-    arguments = problem.arguments()
-    plan = None if is_rare else make_plan(job, arguments, problem.rows, problem.n)
-    found = Term(arguments._replace(theta=None), problem.rows, job, problem.n, plan)
-    if problem.feed:
-        return replace(found, factor=1 / problem.tally.share, streamed=problem.fold)
-    return found
+    arguments, rows = problem.arguments(), problem.rows
+    plan = None if is_rare else make_plan(job, arguments, rows.columns, rows.n)
+    return Term(arguments._replace(theta=None), rows, job, plan)
 
 
 def expansion(problem: Problem, order: int, traced_weights: bool = False) -> Term:
@@ -83,9 +76,9 @@ def barrier_term(problem: Problem) -> Term | None:
     """Returns minus the logarithms of the distances to the domain's edges, if it has any."""
     if (logarithms := barrier(problem.likelihood)) is None:
         return None
-    rows = problem.rows._replace(weights=None) if problem.joint else problem.rows
+    problem = problem.with_weights(None) if problem.joint else problem
     job = Expand(logarithms, 2, False, False)
-    return term(replace(problem, likelihood=logarithms, rows=rows), job, is_rare=True)
+    return term(replace(problem, likelihood=logarithms), job, is_rare=True)
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +95,7 @@ class Sum:
 
 def landmarks(problem: Problem) -> np.ndarray:
     """Returns some numbers from each array of the data, and from those that are closed over."""
-    arrays = [*sample(problem, _LANDMARKS).data, *problem.consts]
+    arrays = [*problem.sample(_LANDMARKS).data, *problem.consts]
     arrays = [
         v for v in arrays if jnp.issubdtype(v.dtype, np.number) and np.isrealobj(v) and v.size
     ]
@@ -123,11 +116,11 @@ class KnotFinder:
         found = knots(
             self.likelihood, theta.astype(self.likelihood.theta.dtype), self.consts, self.rows
         )
-        return Knots(*(found if is_traced(found) else jax.device_get(found)))
+        return Knots(*(host_or_traced(found)))
 
 
 def knot_finder(problem: Problem) -> KnotFinder | None:
     likelihood = problem.likelihood
     if not may_bend(likelihood) or not row_switches(likelihood) or not likelihood.modes(1).forward:
         return None
-    return KnotFinder(problem.consts, sample(problem, _KNOT_ROWS), likelihood)
+    return KnotFinder(problem.consts, problem.sample(_KNOT_ROWS).columns, likelihood)

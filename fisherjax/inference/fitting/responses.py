@@ -7,6 +7,8 @@ import jax
 import numpy as np
 
 from fisherjax.core.engine.problem import Problem
+from fisherjax.core.inputs.blocks import Block
+from fisherjax.core.inputs.data import first_rows
 from fisherjax.core.inputs.hashing import differ, fingerprint, pairing
 from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace, on_host
 from fisherjax.core.tracing.primitives import ELEMENTWISE
@@ -23,7 +25,7 @@ def fingerprint_of(problem: Problem) -> Any:
         return namespace(found).stack(found or [np.zeros(2)])
 
     if not problem.joint:
-        return _over_rows(problem, sums)
+        return _over_rows(problem, sums, count)
     # The weights of a joint model belong to its contributions, which need not match its rows.
     leaves = [_on_host(leaf)[0] for leaf in problem.rows.data[:count]]
     found = sums([leaf.reshape(leaf.shape or 1) for leaf in leaves], None, 0)
@@ -37,17 +39,14 @@ def _on_host(leaf: Array) -> Array:
     return on_host(frozen(jax.random.key_data(leaf) if is_key else leaf))
 
 
-def _over_rows(problem: Problem, sums: Callable[..., Any], count: int | None = None) -> Any:
+def _over_rows(problem: Problem, sums: Callable[..., Any], count: int) -> Any:
     """Returns `sums(leaves, weights, first)` over all rows, for the first `count` leaves."""
-    count = len(problem.likelihood.responses) if count is None else count
-    if problem.feed is None:
-        return sums(list(map(_on_host, problem.rows.data[:count])), frozen(problem.rows.weights), 0)
 
-    def of_block(block: Any) -> Any:
-        weights = None if block.weights is None else block.weights[: block.n]
-        return sums([leaf[: block.n] for leaf in block.leaves[:count]], weights, block.first)
+    def of_block(block: Block) -> Any:
+        arrays = list(map(_on_host, block.leaves[:count])), frozen(block.weights)
+        return sums(*first_rows(arrays, block.n), block.first)
 
-    return sum(problem.over_blocks(lambda blocks: sum(map(of_block, blocks))))
+    return sum(problem.rows.blocks(lambda blocks: sum(map(of_block, blocks))))
 
 
 def _columns(leaves: Sequence[Array]) -> list[Array]:
@@ -110,4 +109,4 @@ def _pairings(problem: Problem) -> np.ndarray:
         pairs = [responses, *([*responses, column] for column in covariates)]
         return np.array([pairing(pair, weights) for pair in pairs if pair])
 
-    return _over_rows(problem, sums, len(problem.labels))
+    return _over_rows(problem, sums, len(problem.rows.labels))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fisherjax.core.engine.domain import has_open_edges
-from fisherjax.core.engine.problem import constant, sample
+from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.streams import traced_stream
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.limits import Limit, limit_of
@@ -20,8 +20,7 @@ from fisherjax.core.runtime.control import each, when
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.core.tracing.program import iterates
 from fisherjax.core.tracing.switches import may_bend, switches
-from fisherjax.core.verify.cancellation import can_cancel
-from fisherjax.core.verify.verdict import find_cancelled
+from fisherjax.core.verify.cancellation import can_cancel, find_cancelled
 from fisherjax.errors import DataError, ParameterError, listing
 from fisherjax.inference.fitting.objective import (
     Sum,
@@ -34,11 +33,13 @@ from fisherjax.inference.fitting.objective import (
 )
 from fisherjax.inference.fitting.squares import least_squares
 from fisherjax.inference.fitting.task import Task
-from fisherjax.models.gaussian import Gaussian
 
 _RESTARTS = 6
 _SOLVER_NOISE = 1e-3  # an adaptive solver's value is rougher than its derivatives
 _CLOSE_ON_A_SAMPLE, _CLOSE_BY_SQUARES = 10.0, 1e-4  # decrements at which a rough stage ends
+# As powers of epsilon: one row's information that is surely no rounding error, and the relative
+# change in the value that a parameter without effect may cause.
+_INFORMED, _LEVEL = 0.5, 0.5
 _TIE = 1e-6  # between the values of two starts, within which a finite minimum is preferred
 
 
@@ -59,7 +60,7 @@ def search(task: Task, starts: Array, progress: bool | None) -> Search:
     # Inside `jit`, even a copy of concrete values is traced.
     staged = jax.device_put(starts)
     direct = not is_traced((inputs, staged))
-    if task.given.feed and not direct:
+    if task.given.is_stream and not direct:
         raise traced_stream()
     task.problem.require_room(copies=12)
     xp, exact = namespace((frozen(inputs), staged)), task.expansion(task.order)
@@ -82,15 +83,14 @@ def search(task: Task, starts: Array, progress: bool | None) -> Search:
 
 def _rough(task: Task, exact: Term) -> Term | None:
     """Returns the residuals of a Gaussian, or a sample of many rows, or both."""
-    if isinstance(task.model, Gaussian):
-        squares = least_squares(task.model, task.given)
+    if squares := least_squares(task.model, task.given):
         return squares.subsample(task.given.theta.size) or squares
     return None if task.no_hessian else exact.subsample(task.given.theta.size)
 
 
 def _objective(task: Task, exact: Sum, rough: Term | None, on_host: bool) -> Objective:
     """Returns what `minimise` needs. A trace compiles all of it, so it gets the likely parts."""
-    data, *prior = problems = list(map(constant, task.problems))
+    data, *prior = problems = list(map(Problem.constant, task.problems))
     is_piecewise = any(switches(problem.likelihood) for problem in problems)
     needs_barrier = not task.no_hessian and (on_host or has_open_edges(data.likelihood))
     barriers = [term for problem in problems if needs_barrier and (term := barrier_term(problem))]
@@ -165,19 +165,21 @@ def _cancelled(
 ) -> Array:
     """Returns which parameters cancel out. They stay put: rounding would send them anywhere."""
     xp = namespace((objective, start))
-    problem, information = constant(task.at(start)), xp.zeros_like(start)
+    problem, information = task.at(start).constant(), xp.zeros_like(start)
     if not task.subset.names:
         return np.ones(1, bool)
     if xp is np and can_cancel(problem.likelihood):
         few = rough if rough and rough.job == data.job else data.subsample(len(start))
         information = np.diagonal((few or data)(start).matrix) / (effort.count * effort.weight)
-        if (abs(information) * np.maximum(start**2, 1) > np.finfo(start.dtype).eps ** 0.5).all():
+        if (
+            abs(information) * np.maximum(start**2, 1) > np.finfo(start.dtype).eps ** _INFORMED
+        ).all():
             return np.zeros(len(start), bool)
-    absent = find_cancelled(problem, task.order, information, lambda: sample(problem, 16))
+    absent = find_cancelled(problem, task.order, information)
     if absent is None:
         return np.zeros(len(start), bool)
     if task.prior is not None:
-        absent &= expansion(constant(task.prior), 2)(start).matrix.diagonal() == 0
+        absent &= expansion(task.prior.constant(), 2)(start).matrix.diagonal() == 0
     return xp.asarray(absent) & _is_level(
         objective.value, start, xp.asarray(absent), frozen(task.box)
     )
@@ -194,7 +196,7 @@ def _is_level(evaluate: Any, start: Array, absent: Array, box: Box) -> Any:
     def compare() -> Any:
         moved = box.clip(xp.where(absent, xp.tanh(start) / 2 + 0.7, start))
         values, rounding, _ = each(evaluate, xp.stack([start, moved]))
-        slack = np.finfo(start.dtype).eps ** 0.5 * abs(values[0]) + rounding.sum()
+        slack = np.finfo(start.dtype).eps ** _LEVEL * abs(values[0]) + rounding.sum()
         return ~(abs(values[1] - values[0]) > slack)
 
     return when(absent.any(), compare, np.True_)

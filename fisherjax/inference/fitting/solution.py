@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fisherjax.core.engine.passes import Flags
-from fisherjax.core.engine.problem import constant
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
@@ -14,12 +13,11 @@ from fisherjax.core.optimise.step import resolution
 from fisherjax.core.runtime.arrays import Array, frozen, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit_if_traced
 from fisherjax.core.runtime.control import when
-from fisherjax.core.verify.cancellation import without
+from fisherjax.core.verify.checks import verify
+from fisherjax.core.verify.excess_probability import has_excess_probability
 from fisherjax.core.verify.joint.contributions import require_weighable
-from fisherjax.core.verify.one_hot import require_labels_from_zero
+from fisherjax.core.verify.maximum import verify_maximum
 from fisherjax.core.verify.sharpness import bends_residuals, rounded_kinks
-from fisherjax.core.verify.unseen import has_excess_probability
-from fisherjax.core.verify.verdict import missed_jumps, per_observation, verify
 from fisherjax.errors import DerivativeError, InferenceError
 from fisherjax.inference.fitting.divergence import Divergence, divergence_of
 from fisherjax.inference.fitting.failures import failure, left_the_distribution, no_observed_errors
@@ -28,6 +26,8 @@ from fisherjax.inference.fitting.objective import Sum, expansion
 from fisherjax.inference.fitting.search import Search, search
 from fisherjax.inference.fitting.task import Task
 
+_UNCHANGED = 0.6  # the relative change in the value, as a power of epsilon, that is only rounding
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -35,7 +35,7 @@ class Solution:
     objective: Objective
     box: Box  # of the search: it also holds the parameters that cancel out
     effort: Effort
-    theta: Array  # a hair inside any bound that it is on
+    theta: Array  # just inside any bound that it is on
     offset: Array  # at a kink, the step to the side on which the covariances are taken
     value: Any  # minus the log-likelihood and the log-prior
     curvature: Array  # from which the rank is read
@@ -56,7 +56,7 @@ class Solution:
         at = task.expansion(self.task.order)(frozen(self.theta))
         if is_traced((at, self.value)) or not self.ok:
             return
-        noise = np.finfo(at.value.dtype).eps ** 0.6 * at.magnitude + self.effort.noise
+        noise = np.finfo(at.value.dtype).eps ** _UNCHANGED * at.magnitude + self.effort.noise
         if (
             not abs(at.value - self.value)
             <= noise + 100 * resolution(self.theta, at) * at.magnitude**0.5
@@ -77,7 +77,6 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
         if has_excess_probability(task.at(found.theta), starts[0]):
             raise left_the_distribution(task, found)
     if direct and not found.converged:
-        require_labels_from_zero(task.problem)
         if found.status in (Status.GOING, Status.HIDDEN_SLOPE):  # a wrong rule leads in circles
             flags = Flags(doubtful=found.at.doubtful)
             verify(task.at(found.theta), 1, flags, found.at.matrix).enforce(found.theta)
@@ -87,12 +86,14 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     if not direct:
         theta, value, matrix = differentiable(task, found)
     lost = divergence.is_lost if divergence else np.zeros(len(theta), bool)
-    curvature, sound, jumps = _checked(task, found, matrix, run.cancelled, lost)
-    ok = found.converged & sound & is_weighable & (run.effort.weight > 0)
+    inside = ~frozen(task.box).touches(found.theta) & ~lost
+    held = run.cancelled if task.subset.names else None
+    verdict = verify_maximum(task.problem, task.prior, task.order, found, matrix, inside, held)
+    ok = found.converged & verdict.sound & is_weighable & (run.effort.weight > 0)
     if direct and not ok:
         raise failure(task, found._replace(status=Status.STALLED), starts[0])
 
-    jumps = jumps | _rounded_kinks(task, run, found, lost)
+    curvature, jumps = verdict.matrix, verdict.jumps | _rounded_kinks(task, run, found, lost)
     # Off a kink, such a peak has a flat top, as a group's effect may under Huber's loss.
     peaks = (found.shapes == Shape.PEAK) & (found.status == Status.KINK)
     refused = jumps.any() | peaks.any() | (task.no_hessian is not None)
@@ -121,7 +122,7 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
 def _rounded_kinks(task: Task, run: Search, found: Outcome, lost: Array) -> Any:
     if task.no_hessian or not bends_residuals(task.problem.likelihood):
         return np.False_
-    scores = Sum([expansion(constant(task.problem), 1)])
+    scores = Sum([expansion(task.problem.constant(), 1)])
     free = ~run.box.touches(found.theta) & ~lost
     return rounded_kinks(run.objective, scores, found, free, run.box, run.effort)
 
@@ -130,31 +131,3 @@ def _rounded_kinks(task: Task, run: Search, found: Outcome, lost: Array) -> Any:
 def _scores_if(refused: Any, first: Any, theta: Array, curvature: Array) -> Array:
     identity = np.eye(len(theta), dtype=theta.dtype)
     return when(refused, lambda: first(theta).matrix if first else identity, curvature)
-
-
-def _checked(
-    task: Task, found: Outcome, matrix: Array, held: Array, lost: Array
-) -> tuple[Array, Any, Array]:
-    """Returns the matrix without idle parameters, whether the fit stands, and which scores jump.
-
-    `held` are those that cancelled out at the start, and `lost` those that diverge.
-    """
-    problem, on_kink = task.at(found.theta + found.offset), found.status == Status.KINK
-    # A parameter on a bound gets no step: its curvature is not used, and may not exist.
-    inside = ~frozen(task.box).touches(found.theta) & ~lost
-    flags = Flags(doubtful=found.at.doubtful & ~on_kink)
-    verdict = verify(problem, task.order, flags, matrix, checked=inside, on_kink=on_kink)
-    if verdict.error and not verdict.sound:
-        raise verdict.error
-    idle, jumps = found.shapes == Shape.IDLE, verdict.jumps
-    # One that cancels only here, and is not flat, is where the function has lost its digits.
-    is_unexpected = (verdict.cancelled & ~held & ~idle).any() & inside.all()
-    sound = verdict.sound & ~is_unexpected
-    if task.subset.names:
-        sound &= ~(held & ~verdict.cancelled).any()
-    if task.prior is not None:
-        information = per_observation(task.prior, found.at.matrix)
-        jumps = jumps | missed_jumps(
-            constant(replace(task.prior, theta=found.theta)), information, on_kink
-        )
-    return without(verdict.matrix, verdict.information, idle)[0], sound, jumps

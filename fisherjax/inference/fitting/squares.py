@@ -16,22 +16,23 @@ from fisherjax.core.engine.cuts.seam import Seam, body_of, generic_sum
 from fisherjax.core.engine.expansion import Expand
 from fisherjax.core.engine.information import Prepared
 from fisherjax.core.engine.passes import Arguments, Flags
-from fisherjax.core.engine.problem import constant
 from fisherjax.core.runtime.arrays import PyTree, frozen
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.inference.fitting.objective import Term, term
 from fisherjax.information.expectation.job import SeamPass, body_problem
 from fisherjax.information.given import Given
-from fisherjax.models.gaussian import Gaussian, as_real
+from fisherjax.models.model import Model
 
 
-def least_squares(model: Gaussian, given: Given) -> Term:
-    def residuals(params: PyTree, y: jax.Array, *x: PyTree) -> tuple[jax.Array, jax.Array]:
-        start = given.layout.unravel(jnp.asarray(frozen(given.theta)))
-        mean, noise = model.parts(params, *x)[0], model.parts(start, *x)[1]
-        return jnp.zeros(()), noise.whiten(as_real(y.reshape(mean.shape) - mean)).ravel()
+def least_squares(model: Model, given: Given) -> Term | None:
+    """Returns half the sum of the model's squared residuals, if it has any."""
+    if (residuals := model.residuals) is None:
+        return None
 
-    problem = constant(given.trace(residuals, model.sources))
+    def at_first_noise(params: PyTree, *row: PyTree) -> jax.Array:
+        return residuals(params, given.params_at(frozen(given.theta)), *row)
+
+    problem = given.trace_outputs(at_first_noise, model.sources).constant()
     seam = _seam(problem.likelihood)
     return term(body_problem(problem, seam), Squares(seam.body, 1, False, False, seam))
 

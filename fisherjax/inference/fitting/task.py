@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from fisherjax.core.engine.problem import Problem, constant
+from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.data import read, read_weights, require_one_index
 from fisherjax.core.inputs.names import by_name
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.devices import on_cpu
+from fisherjax.core.verify.one_hot import with_checked_labels
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
 from fisherjax.inference.fitting.objective import Sum, expansion
 from fisherjax.inference.fitting.responses import fingerprint_of
@@ -56,16 +57,14 @@ class Task:
 
     @cached_property
     def problem(self) -> Problem:
-        problem = self._bound
-        if problem.feed:
+        problem, rows = self._bound, self._bound.rows
+        if rows.is_stream:
             # The pass that counts a stream and draws its sample may as well be this one.
-            _ = problem.feed.tally or self.fingerprint
-            return problem.sampled()
-        if not on_cpu():  # once, and not for each pass
-            return replace(
-                problem, rows=problem.rows._replace(data=jax.device_put(problem.rows.data))
-            )
-        return problem
+            _ = self.given.is_counted or self.fingerprint
+            rows = rows.at_hand()
+        elif not on_cpu():  # once, and not for each pass
+            rows = replace(rows, data=jax.device_put(rows.data))
+        return with_checked_labels(problem.on(rows))
 
     @cached_property
     def prior(self) -> Problem | None:
@@ -112,28 +111,28 @@ class Task:
 
     @cached_property
     def box(self) -> Box:
-        """A hair inside the bounds, where a derivative may still be finite: at a variance of 0."""
+        """Just inside the bounds, where a derivative may still be finite: at a variance of 0."""
         lo, hi = (self.free(end) for end in self.bounds)
         xp, eps = namespace((lo, hi)), np.finfo(lo.dtype).eps
 
-        def hair(end: Array) -> Array:
+        def margin(end: Array) -> Array:
             return frozen(
                 xp.where(xp.isinf(end) | (lo == hi), 0, xp.maximum(eps * abs(end), eps**4))
             )
 
-        return Box(lo + hair(lo), hi - hair(hi))
+        return Box(lo + margin(lo), hi - margin(hi))
 
     def free(self, vector: Array) -> Array:
         return _free(self.subset, vector)
 
     def expansion(self, order: int, differentiable: bool = False) -> Sum:
         """Returns minus the log-likelihood and the log-prior, with `order` derivatives."""
-        problems = self.problems if differentiable else map(constant, self.problems)
+        problems = self.problems if differentiable else map(Problem.constant, self.problems)
         traced = differentiable and is_traced(self.weights)
         return Sum([expansion(p, order, traced and p is self.problem) for p in problems])
 
     def at(self, theta: Array) -> Problem:
-        return replace(self.problem, theta=theta)
+        return self.problem.at(theta)
 
     def released(self, theta: Array) -> "Task":
         """The task with no parameter fixed, starting from this point of the restricted one."""

@@ -1,11 +1,12 @@
 """The expected information of a Gaussian: Jᵀ C⁻¹ J + ½ tr(C⁻¹ dC C⁻¹ dC)."""
 
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.stats import norm
 
 from fisherjax.core.engine.cuts.assemble import Curvature, panels
 from fisherjax.core.engine.cuts.curvature import Local, from_factors
@@ -14,44 +15,62 @@ from fisherjax.core.engine.cuts.seam import Seam, body_of, generic_sum
 from fisherjax.core.engine.information import Prepared
 from fisherjax.core.engine.passes import Arguments, Flags
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.engine.rows import Rows
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
 from fisherjax.core.tracing.likelihood import Likelihood
-from fisherjax.core.verify.verdict import checked_matrix
-from fisherjax.information.expectation.job import (
-    Point,
-    RowInformation,
-    SeamPass,
-    body_problem,
-    unstopped,
-)
-from fisherjax.information.given import Given
-from fisherjax.models.gaussian import Gaussian, as_real
-from fisherjax.models.noise import Correlated, Noise, Uncorrelated
+from fisherjax.core.verify.checks import checked_matrix
+from fisherjax.information.expectation.additive import AdditiveNoise
+from fisherjax.information.expectation.base import Expectation, OfLogs, Total
+from fisherjax.information.expectation.job import Point, RowInformation, SeamPass, unstopped
+from fisherjax.information.expectation.quadrature.quadrature import integrated_mean
+from fisherjax.models.noise import Noise
+
+_MEAN, _NOISE, _WHITENING = 0, 1, -1  # places on the seam. The last two may be one value
 
 
-def closed_form(model: Gaussian, given: Given) -> jax.Array:
-    problem, job = bind_gaussian(model, given)
-    problem.require_room()
-    job.require_room()
-    return checked_matrix(problem, 1, *problem.fold(job, problem.arguments()))
+@dataclass(frozen=True)
+class ClosedForm(Expectation):
+    noise: AdditiveNoise
 
+    method = "A Gaussian has mass 1 and a score of mean zero; its derivatives were checked."
 
-def trace_parts(model: Gaussian, given: Given) -> Problem:
-    """Its `extras` are the mean, any covariance, and last what whitens the noise."""
+    @cached_property
+    def whole(self) -> Problem:
+        return unstopped(self.noise.problem)
 
-    def parts(params: PyTree, _: None, *x: PyTree) -> tuple[jax.Array, ...]:
-        mean, noise = model.parts(params, *x)
-        return jnp.zeros(()), noise.unmasked(as_real(mean)), *jax.tree.leaves(noise)[::-1]
+    @cached_property
+    def per_row(self) -> "GaussianPass":
+        seam = _seam(self.whole.likelihood, self.noise.kind)
+        traced_weights = is_traced(self.given.weights)
+        return GaussianPass(seam.body, 1, traced_weights, False, seam, self.noise.kind)
 
-    return given.trace(parts, model.sources)
+    @property
+    def is_scalar(self) -> bool:
+        return self.noise.problem.outputs.mean.size == 1
 
+    @property
+    def additive(self) -> AdditiveNoise:
+        return self.noise
 
-def bind_gaussian(model: Gaussian, given: Given) -> tuple[Problem, "GaussianPass"]:
-    kind = Correlated if model.parts.correlated else Uncorrelated
-    problem = unstopped(trace_parts(model, given))
-    seam = _seam(problem.likelihood, kind)
-    job = GaussianPass(seam.body, 1, is_traced(given.weights), False, seam, kind)
-    return body_problem(problem, seam), job
+    def at(self, theta: Array) -> Self:
+        given = replace(self.given, theta=theta)
+        return replace(self, given=given, noise=replace(self.noise, given=given))
+
+    def total(self, look_nearby: bool = False) -> Total:
+        self.body.require_room()
+        self.per_row.require_room()
+        return Total(checked_matrix(self.body, 1, *self.body.fold(self.per_row)))
+
+    def verified(self, theta: Array, rows: Rows, matrix: Array, flags: Flags) -> Array:
+        return checked_matrix(self.body.at(theta).on(rows), 1, matrix, flags)
+
+    def mean_of(self, fn: OfLogs) -> jax.Array:
+        def from_standard(z: jax.Array, *x: PyTree) -> tuple[jax.Array, jax.Array]:
+            """In standard deviations, even a masked row has a density."""
+            mean, noise = self.noise(self.given.params, *x)
+            return mean + noise.colour(jnp.broadcast_to(z, mean.shape)), norm.logpdf(z)
+
+        return integrated_mean(self.model, self.given, fn, from_standard)
 
 
 @lru_cache(maxsize=128)
@@ -79,9 +98,9 @@ class GaussianPass(SeamPass):
         prepared = super().prepare(arguments)
         common: list[Any] = self.common(prepared.shared)
         trace = None
-        if common[1] is not None and len(self.seam.varying) > 1:
+        if common[_NOISE] is not None and len(self.seam.varying) > 1:
             root = self.factor(self._trace_root(common)[0]).direct
-            trace, common[1] = panels(root, root), Linear(common[1].value)
+            trace, common[_NOISE] = panels(root, root), Linear(common[_NOISE].value)
         return prepared._replace(common=(common, trace))
 
     def curvature(self, prepared: Prepared, local: Local, flags: Flags) -> tuple[Curvature, Flags]:
@@ -95,7 +114,7 @@ class GaussianPass(SeamPass):
         direct = [own + count * each for own, each in zip(curvature.direct, trace, strict=True)]
         return curvature._replace(direct=direct), flags
 
-    def sandwich(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
+    def row_information(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
         return RowInformation(self.columns(linear, point.n, width), None, jnp.zeros(point.n, bool))
 
     def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
@@ -103,8 +122,8 @@ class GaussianPass(SeamPass):
             whitened = jax.vmap(self.kind(values).whiten, -1, -1)(jacobian)
             return whitened.reshape(-1, jacobian.shape[-1])
 
-        roots = [_over_rows(whiten, n, linear[-1].value, linear[0].jacobian)]
-        if linear[1].jacobian is not None:
+        roots = [_over_rows(whiten, n, linear[_WHITENING].value, linear[_MEAN].jacobian)]
+        if linear[_NOISE].jacobian is not None:
             trace = self._trace_root(linear)
             roots.append(jnp.broadcast_to(trace, (n, *trace.shape[1:])))
         return jnp.concatenate(roots, axis=1)
@@ -114,8 +133,8 @@ class GaussianPass(SeamPass):
             each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
             return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
 
-        jacobian = jnp.asarray(linear[1].jacobian)
-        return _over_rows(root, len(jacobian), linear[-1].value, jacobian)
+        jacobian = jnp.asarray(linear[_NOISE].jacobian)
+        return _over_rows(root, len(jacobian), linear[_WHITENING].value, jacobian)
 
 
 def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:

@@ -1,6 +1,6 @@
 """What the exact expectations share: the seam's values and Jacobians, chunk by chunk."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ from fisherjax.core.tracing.reversal import if_moved
 
 
 def unstopped(problem: Problem) -> Problem:
-    likelihood = without_stops(problem.likelihood)
-    return replace(problem, likelihood=likelihood, consts=[*problem.consts, problem.theta])
+    """Returns the problem in which a derivative of the result passes through `stop_gradient`."""
+    return replace(problem, likelihood=without_stops(problem.likelihood), anchor=problem.theta)
 
 
 def body_problem(problem: Problem, seam: Seam) -> Problem:
@@ -38,12 +38,14 @@ def body_problem(problem: Problem, seam: Seam) -> Problem:
         reaches = var in feeding.consumers or var in feeding.outputs
         return if_moved(partial(body.modes, 2), value) if reaches and is_traced(value) else value
 
+    consts = list(map(watched, body.consts, problem.consts))
     return replace(
         problem,
         likelihood=body,
         theta=watched(body.theta, problem.theta),
-        consts=list(map(watched, body.consts, problem.consts)),
-        rows=problem.rows._replace(data=list(map(watched, body.data, problem.rows.data))),
+        closed_over=consts[: len(problem.closed_over)],
+        anchor=None if problem.anchor is None else consts[-1],
+        rows=replace(problem.rows, data=list(map(watched, body.data, problem.rows.data))),
     )
 
 
@@ -76,6 +78,18 @@ class RowInformation(NamedTuple):
     F: Any  # (rows, blocks, size, size)
     refused: Any
     doubtful: Any = False
+
+
+class Middle(NamedTuple):
+    """The F of Jᵀ F J in a chunk of rows, for a J that is only ever applied."""
+
+    columns: Callable[[list[jax.Array]], jax.Array]  # from tangents on the seam to (rows, values)
+    F: Any  # (rows, blocks, size, size), or None for the identity
+    refused: Any
+
+    def weighted(self, weights: jax.Array) -> jax.Array:
+        w = weights.reshape(len(weights), -1, 1, 1)
+        return w if self.F is None else w * self.F
 
 
 @dataclass(frozen=True)
@@ -123,21 +137,44 @@ class SeamPass(Information):
         }
         return linear, self.tested(local, flags, known)
 
-    def each_row(self, point: Point) -> RowInformation:
-        """The terms of the sum, with dense Jacobians in theta."""
+    def each_row(self, point: Point, extra: None) -> RowInformation:
+        """Returns the terms of the sum, with dense Jacobians in theta."""
         linear, body = in_theta(self.seam, *point), self.likelihood
         known = (*self.seam.varying, *self.seam.fixed)
         values = [jnp.broadcast_to(v, (point.n, *v.shape[1:])) for v, _ in linear]
         faulty, doubtful = (tested(p, known, values, point) for p in (body.faulty, body.doubtful))
-        found = self.sandwich(linear, point, point.theta.size)
+        found = self.row_information(linear, point, point.theta.size)
         return found._replace(refused=found.refused | faulty, doubtful=doubtful)
 
-    def sandwich(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
+    @property
+    def middle_size(self) -> int:
+        """The numbers that `middle` computes for one row, beyond those of the body."""
+        return 0
+
+    def middle(self, values: list[jax.Array], point: Point, probe: list[jax.Array]) -> Middle:
+        """Returns F at the seam's `values` for each row. Regularity is judged along `probe`."""
+        pairs = zip((*self.seam.varying, *self.seam.fixed), values, strict=True)
+        values = [v if var in self.likelihood.per_row else v[:1] for var, v in pairs]
+
+        def linear(tangents: list[jax.Array]) -> list[Linear]:
+            moving = [Linear(v, t[..., None]) for v, t in zip(values, tangents, strict=False)]
+            return [*moving, *map(Linear, values[len(moving) :])]
+
+        def columns(tangents: list[jax.Array]) -> jax.Array:
+            return self.columns(linear(tangents), point.n, 1)[..., 0]
+
+        found = self.row_information(linear(probe), point, 1)
+        return Middle(columns, found.F, found.refused)
+
+    def require_regular(self, problem: Problem, flags: Flags) -> None:
+        """Raises the cause, if `middle` refused some rows. A closed form refuses none."""
+
+    def row_information(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
         """For Jacobians with `width` columns."""
         raise NotImplementedError
 
     def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
-        """The J of `sandwich`, which is linear in the Jacobians."""
+        """The J of `row_information`, which is linear in the Jacobians."""
         raise NotImplementedError
 
     def factor(self, jacobian: jax.Array) -> Factor:

@@ -6,26 +6,25 @@ Each function returns whether that holds, or in a direct call raises if it does 
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from fisherjax.core.engine.problem import Problem, constant
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import Array, frozen, host_or_traced, is_traced, namespace
 from fisherjax.core.verify.joint.sensitivity import (
-    Responses,
+    Sensitivity,
     Site,
     predictors,
     reordered_leaves,
-    responses,
+    sensitivities,
 )
 from fisherjax.core.verify.joint.view import joint_view
 from fisherjax.errors import FisherError, InferenceError, ModelError
 
-_ONE_WAY = 0.9  # the net share of the leaks, above which they have one sign
-_EVIDENCE = 8  # leaks of equal size that make that more than chance
+_ONE_WAY = 0.9  # the net share of the spillovers, above which they have one sign
+_EVIDENCE = 8  # spillovers of equal size that make that more than chance
 _FAR_REACHING = 20  # terms that one row reaches, where a run of zeros in a series reaches fewer
-_BOTH_WAYS = 0.1  # the leaks to one side of a row, as a share of those to the other
-_MATERIAL = 0.02  # the leaks as a share of the row's own response
+_BOTH_WAYS = 0.1  # the spillovers to one side of a row, as a share of those to the other
+_MATERIAL = 0.02  # the spillovers as a share of the row's own response
 _OWN, _IN_ORDER = 0.1, 0.75  # the share of the largest response at a row's own place, and how often
 
 
@@ -35,7 +34,7 @@ def require_whole_parts(problem: Problem, labels: Array | None = None) -> Any:
         return np.True_
     labels = np.arange(problem.observations) if labels is None else labels
     return _require(
-        ~_is_one_way(_responses(joint, sites, labels)),
+        ~_is_one_way(_sensitivity(joint, sites, labels)),
         InferenceError(
             "These contributions have no robust covariance: a row also enters the terms of other "
             "rows or clusters, as a subject of a Cox model enters their risk sets. Return for each "
@@ -49,7 +48,7 @@ def require_row_order(problem: Problem, labels: Array, role: str) -> Any:
     """If each row has a contribution, it must be in that row's place, or have its label."""
     if not problem.joint or not (sites := reordered_leaves(problem.likelihood)):
         return np.True_
-    found = _responses(problem, sites, labels)
+    found = _sensitivity(problem, sites, labels)
     responds = found.largest > 0
     in_place = (responds & (found.own >= _OWN * found.largest)).sum(axis=1)
     is_ordered = (in_place > _IN_ORDER * responds.sum(axis=1)).any() | ~responds.any()
@@ -68,7 +67,7 @@ def require_weighable(problem: Problem) -> Any:
         return np.True_
     weights, ok = frozen(joint.rows.weights[0]), np.True_
     if sites := predictors(joint.likelihood):
-        found = _responses(joint, sites, weights)
+        found = _sensitivity(joint, sites, weights)
         xp, earlier, later = namespace(found), found.earlier.sum(axis=1), found.later.sum(axis=1)
         is_material = earlier + later > _MATERIAL * found.largest.sum(axis=1)
         is_mutual = xp.minimum(earlier, later) > _BOTH_WAYS * xp.maximum(earlier, later)
@@ -83,17 +82,17 @@ def require_weighable(problem: Problem) -> Any:
     return _require(ok, error) & require_row_order(problem, weights, "weights")
 
 
-def _responses(problem: Problem, sites: tuple[Site, ...], labels: Array) -> Responses:
-    problem = constant(problem)
+def _sensitivity(problem: Problem, sites: tuple[Site, ...], labels: Array) -> Sensitivity:
+    problem = problem.constant()
     # At a coefficient of exactly 0, a covariate would have no effect to see.
     theta = problem.theta + (problem.theta == 0) * problem.theta.dtype.type(1e-2)
     inputs = [theta, *(leaf[0] for leaf in problem.rows.data), *problem.consts]
-    found = responses(problem.likelihood, sites, inputs, labels)
-    return found if is_traced(found) else jax.device_get(found)
+    found = sensitivities(problem.likelihood, sites, inputs, labels)
+    return host_or_traced(found)
 
 
-def _is_one_way(found: Responses) -> Any:
-    """Whether, at some site, the leaks have one sign throughout, and are too many for chance."""
+def _is_one_way(found: Sensitivity) -> Any:
+    """Whether the spillovers at some site all have one sign, and are too many for chance."""
     xp = namespace(found)
     # Each trial counts alike, or the few rows in the smallest risk sets would decide.
     scale = 1 / xp.where(found.gross > 0, found.gross, 1)

@@ -35,13 +35,13 @@ class Site(NamedTuple):
     axis: int
 
 
-class Responses(NamedTuple):
-    """Sums over the contributions, for each site and trial. Those to other labels are *leaks*."""
+class Sensitivity(NamedTuple):
+    """Sums of responses, for each site and trial. Those under other labels are *spillovers*."""
 
-    net: Any  # (sites, trials, 2) of the leaks: beside the row's own term, and the largest response
+    net: Any  # (sites, trials, 2): spillovers beside the row's own term, and the largest one
     gross: Any  # likewise, of their sizes
     squares: Any  # likewise
-    earlier: Any  # (sites, trials): the sizes of the leaks before the row
+    earlier: Any  # (sites, trials): the sizes of the spillovers before the row
     later: Any
     largest: Any  # response
     own: Any  # the largest response with the row's label
@@ -108,9 +108,9 @@ def reordered_leaves(likelihood: Likelihood) -> tuple[Site, ...]:
 
 
 @jit(0, 1, brief=True)
-def responses(
+def sensitivities(
     likelihood: Likelihood, sites: tuple[Site, ...], inputs: list[Any], labels: Any
-) -> Responses:
+) -> Sensitivity:
     """Returns the central differences of the contributions in single rows of each site, as sums."""
     program, size = _with_changes(likelihood, sites), likelihood.value.size
     lengths, index = np.array([var.shape[axis] for var, axis in sites]), jnp.arange(size)
@@ -129,19 +129,19 @@ def responses(
         owners = jnp.stack([jnp.where(offset == 0, row, sizes.argmax()), sizes.argmax()])
         is_other = labels != labels[owners][:, None]
         # A row that reaches one term only, as in a matched set, has its whole part in that term.
-        leaks = change * is_other * ((change != 0).sum() > 1)
+        spillovers = change * is_other * ((change != 0).sum() > 1)
         return (
-            leaks.sum(axis=1),
-            abs(leaks).sum(axis=1),
-            (leaks**2).sum(axis=1),
-            abs(leaks[0]) @ (index < row - offset),
-            abs(leaks[0]) @ (index > row + offset),
+            spillovers.sum(axis=1),
+            abs(spillovers).sum(axis=1),
+            (spillovers**2).sum(axis=1),
+            abs(spillovers[0]) @ (index < row - offset),
+            abs(spillovers[0]) @ (index > row + offset),
             sizes.max(),
             (sizes * ~is_other[0]).max(),
         )
 
     sums = jax.lax.map(trial, (which.ravel(), rows.ravel()))
-    sums = Responses(*(v.reshape(*rows.shape, *v.shape[1:]) for v in sums), None)  # type: ignore[call-arg]
+    sums = Sensitivity(*(v.reshape(*rows.shape, *v.shape[1:]) for v in sums), None)  # type: ignore[call-arg]
     is_invariant = sums.largest[:, -1] <= 1e-3 * sums.largest[:, :-1].max(axis=1)
     return jax.tree.map(lambda v: v[:, :-1], sums)._replace(is_invariant=is_invariant)
 

@@ -17,8 +17,13 @@ _CHOICES = COMPARISONS | LOOKUPS | {"max", "min", "mul"}
 
 def require_one_row(problem: Problem) -> None:
     """Refuses a model for one row whose value is a sum over closed-over rows."""
-    n = problem.n
-    if problem.joint or problem.feed or n < 2 or not _sums_all_rows(problem.likelihood, n):
+    n = problem.rows.n
+    if (
+        problem.joint
+        or problem.rows.is_stream
+        or n < 2
+        or not _sums_all_rows(problem.likelihood, n)
+    ):
         return
     raise ModelError(
         f"The log-likelihood is called for one row at a time, but it sums over {n:,} rows of an "

@@ -15,14 +15,16 @@ from fisherjax.core.engine.cuts.seam import Seam
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.line import Line, natural_scale
 from fisherjax.core.engine.passes import Arguments, Flags, Pass
+from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.data import valid_weights
+from fisherjax.core.inputs.keys import as_key
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import split_like, total_size
 from fisherjax.core.tracing.reversal import without_derivative
-from fisherjax.information.expectation.job import Point, in_theta, tested
+from fisherjax.information.expectation.job import Point, RowInformation, in_theta, tested
 
 _NUMBERS = 1 << 20  # in flight
 
@@ -42,10 +44,6 @@ class SimulatedSums(NamedTuple):
 def draw_once(job: "Simulation", theta: Any, consts: Any, key: Any, data: Any, n: int) -> Any:
     keys = jax.random.split(as_key(key), n)
     return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)
-
-
-def as_key(key: jax.Array) -> jax.Array:
-    return jax.random.wrap_key_data(key, impl="threefry2x32")
 
 
 @dataclass(frozen=True)
@@ -92,6 +90,21 @@ class Simulation(Pass):
             zeros((p, p)), zeros((p, p)), zeros(p), zeros(p), Flags(), jnp.asarray(False)
         )
 
+    def divided(self, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Returns the leaves of the rows that the log-likelihood reads, and the sampler's."""
+        count = len(self.likelihood.data)
+        return leaves[:count], leaves[count:]
+
+    def each_row(self, point: Point, extra: PyTree) -> RowInformation:
+        """Returns the information of a single row, from the same random numbers for any row.
+
+        So the differences between rows are not noise.
+        """
+        sums = Rows(point.data, None, 1).fold(self, (Arguments(point.theta, point.consts), extra))
+        J, F = jnp.eye(point.theta.size)[None], sums.matrix[None, None]
+        refused = sums.flags.refused | sums.moving
+        return RowInformation(J, F, refused[None], sums.flags.doubtful[None])
+
     def draw(self, theta: Any, key: jax.Array, rest: list[Any]) -> list[jax.Array]:
         """The leaves of y that the log-likelihood reads. `rest` is a row and the constants."""
         sampler, whole = self.sampler, self.whole
@@ -106,7 +119,8 @@ class Simulation(Pass):
         self, arguments: tuple[Arguments, Any], state: SimulatedSums, chunk: Chunk
     ) -> SimulatedSums:
         (theta, consts, filler), (own_consts, key) = arguments
-        ((data, given), own_data), n, body = chunk.rows, len(chunk.mask), self.likelihood
+        (leaves, given), n, body = chunk.rows, len(chunk.mask), self.likelihood
+        data, own_data = self.divided(leaves)
         flags = state.flags if given is None else state.flags.including(~valid_weights(given))
         weights = jnp.where(chunk.mask, 1 if given is None else given, 0).astype(self.dtype)
 

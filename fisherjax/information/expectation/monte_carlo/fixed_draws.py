@@ -12,12 +12,13 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.data import scattered
+from fisherjax.core.inputs.keys import as_key
 from fisherjax.core.runtime.arrays import frozen, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.reversal import moves
-from fisherjax.information.expectation.monte_carlo.draws import Simulation, as_key
+from fisherjax.information.expectation.monte_carlo.draws import Simulation
 
 _ROWS, _GROUPS, _DRAWS = 16, 32, 32
 _SIGNIFICANT = 9  # standard errors, which are themselves estimated from the groups
@@ -34,12 +35,12 @@ class _Places(NamedTuple):
 def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.Array) -> Any:
     """Zero, with derivatives in the design that are NaN if fixed draws would give wrong ones."""
     both = whole, sampler
-    rows = {label: v for p in both for label, v in zip(p.labels, p.rows.data, strict=True)}
+    rows = {label: v for p in both for label, v in zip(p.rows.labels, p.rows.data, strict=True)}
     named: dict[Any, Any] = rows | {id(v): v for p in both for v in p.consts}
     inputs = list(named.values())
     if not (traced := [i for i, value in enumerate(inputs) if is_traced(value)]):
         return 0
-    own, other = (tuple(map(list(named).index, [*p.labels, *map(id, p.consts)])) for p in both)
+    own, other = (tuple(map(list(named).index, [*p.rows.labels, *map(id, p.consts)])) for p in both)
     places = _Places(own, other, len(rows))
 
     @jax.custom_jvp
@@ -52,7 +53,7 @@ def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.
         if not steps:
             return zero(*primals), jnp.zeros((), job.dtype)
         known = _changed(inputs, traced, values)
-        ok = _are_followed(job, places, tuple(steps), whole.n, theta, key, known)
+        ok = _are_followed(job, places, tuple(steps), whole.rows.n, theta, key, known)
         change = jnp.where(ok, 0, jnp.nan) * sum(t.sum() for t in steps.values())
         return zero(*primals), change.astype(job.dtype)
 

@@ -1,6 +1,7 @@
 """Expected information by Monte Carlo, for a model that has only a sampler."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -9,119 +10,149 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.cuts.seam import split_at_y
-from fisherjax.core.engine.passes import Columns
-from fisherjax.core.engine.problem import Problem, constant, sample
-from fisherjax.core.runtime.arrays import PyTree, frozen, is_traced, nan_unless
-from fisherjax.core.runtime.control import when
-from fisherjax.core.verify.verdict import Examples, verify
+from fisherjax.core.engine.passes import Flags
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import Rows
+from fisherjax.core.inputs.data import read
+from fisherjax.core.inputs.keys import as_key, key_bits, split_key
+from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, nan_unless
+from fisherjax.core.verify.checks import verify
+from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
 from fisherjax.errors import ModelError, RegularityError, listing
-from fisherjax.information.expectation.job import body_problem, require_jacobian_room, unstopped
-from fisherjax.information.expectation.monte_carlo import tails
-from fisherjax.information.expectation.monte_carlo.draws import (
-    SimulatedSums,
-    Simulation,
-    as_key,
-    draw_once,
-)
+from fisherjax.information.expectation.base import Expectation, OfLogs, Total
+from fisherjax.information.expectation.job import require_jacobian_room, unstopped
+from fisherjax.information.expectation.monte_carlo.draws import SimulatedSums, Simulation, draw_once
 from fisherjax.information.expectation.monte_carlo.fixed_draws import unless_followed
-from fisherjax.information.given import Given
+from fisherjax.information.expectation.monte_carlo.tails import heavy_tails
+from fisherjax.information.rowsum import row_sum
 from fisherjax.models.calling import contributions
-from fisherjax.models.model import Model
 
+_DRAWS, _LEAST_PER_ROW, _DATA_SETS = 100_000, 16, 2000  # the defaults of `expected`
 _SIGNIFICANT = 6  # standard errors by which a mean score may miss zero
 
 
-def bind_simulation(
-    model: Model, given: Given, key: Any, draws: int | None
-) -> tuple[Problem, Problem, Problem, Simulation, jax.Array]:
-    """The problems of the log-likelihood, its body and the sampler; the job; and the key's bits."""
-    whole, sampler = _bind(model, given)
-    both = replace(whole, labels=whole.labels + sampler.labels)  # a stream is counted first
-    key, draws = key_bits(require_key(key)), _count_draws(draws, both.observations, given.joint)
-    seam, head = split_at_y(whole.likelihood, False, False)
-    problem = body_problem(whole, seam)
-    problem.require_room(copies=8)
-    require_jacobian_room(seam, problem.theta.size)
-    job = Simulation(seam.body, 1, seam, head, whole.likelihood, sampler.likelihood, draws)
-    return whole, problem, sampler, job, key
+@dataclass(frozen=True)
+class MonteCarlo(Expectation):
+    key: jax.Array | None
+    draws: int | None
+
+    method = "Simulated, which cannot show the mass."
+    is_exact = False
+
+    @cached_property
+    def _sampler(self) -> Problem:
+        """Its `outputs` are y."""
+
+        def draw(params: PyTree, keys: list[jax.Array], *x: PyTree) -> PyTree:
+            return self.model.draw(as_key(keys[0].astype(np.uint32)), params, *x)
+
+        owners = (*self.model.sources, *filter(callable, [self.model.sample]))
+        key = jax.ShapeDtypeStruct((2,), np.uint32)
+        sampler = self.given.trace_outputs(draw, owners, unseen=[key], repairs=False)
+        if not sampler.likelihood.extras:
+            raise ModelError("The sampler returned nothing. Return one draw of y.")
+        return sampler
+
+    @cached_property
+    def whole(self) -> Problem:
+        model, given, sampler = self.model, self.given, self._sampler
+
+        def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> jax.Array:
+            arguments = params, sampler.structure.unflatten(ys), *x
+            if given.joint:
+                return contributions(model.terms(*arguments), None).sum().astype(given.theta.dtype)
+            return model.value(*arguments).astype(given.theta.dtype)
+
+        types = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in sampler.likelihood.extras]
+        return unstopped(given.trace(loglik, model.sources, types, drawn=True))
+
+    @cached_property
+    def per_row(self) -> Simulation:
+        whole, sampler, _ = self.whole, self._sampler, self.extra  # which checks the key
+        n = whole.rows.beside(sampler.rows).count  # a stream keeps a sample of what both read
+        draws = _count_draws(self.draws, n, whole.joint)
+        seam, head = split_at_y(whole.likelihood, False, False)
+        whole.require_room(copies=8)
+        require_jacobian_room(seam, whole.theta.size)
+        return Simulation(seam.body, 1, seam, head, whole.likelihood, sampler.likelihood, draws)
+
+    @property
+    def rows(self) -> Rows:
+        return self.body.rows.at_hand().beside(self._sampler.constant().rows)
+
+    @cached_property
+    def extra(self) -> tuple[list[Any], jax.Array]:
+        """The sampler's constants, and the key's bits."""
+        return frozen(self._sampler.consts), key_bits(_require_key(self.key))
+
+    @property
+    def is_costly(self) -> bool:
+        return True
+
+    def total(self, look_nearby: bool = False) -> Total:
+        spoiler = unless_followed(self.per_row, self.whole, self._sampler, self.extra[1])
+        return self._simulate(self.whole, self.body, self.rows, spoiler)
+
+    def verified(self, theta: Array, rows: Rows, matrix: Array, flags: Flags) -> Array:
+        """The checks need sums that `each_row` does not give, so this simulates again."""
+        own = replace(self.body.rows, data=self.per_row.divided(rows.data)[0], n=rows.n)
+        whole, body = (problem.at(theta).on(own) for problem in (self.whole, self.body))
+        return self._simulate(whole, body, rows, 0).matrix
+
+    def mean_of(self, fn: OfLogs) -> jax.Array:
+        """Draws stay fixed, and carry the derivative of their distribution in a weight."""
+        model, given, count = self.model, self.given, self.draws
+        if model.sample is None:
+            model.draw(jax.random.key(0), None)  # which says what is missing
+        assert count is not None
+
+        def in_row(params: PyTree, row: PyTree) -> jax.Array:
+            x, key = row["rows"], as_key(row["keys"].reshape(2).astype(np.uint32))
+            ys = jax.vmap(lambda key: model.draw(key, params, *x))(jax.random.split(key, count))
+            ys = jax.lax.stop_gradient(ys)
+
+            def log_at(params: PyTree) -> jax.Array:
+                return jax.vmap(lambda y: model.terms(params, y, *x).sum())(ys)
+
+            (values,) = fn(log := log_at(params), log_at)
+            return jnp.mean(jnp.exp(log - jax.lax.stop_gradient(log)) * values)
+
+        # Rows that shared their draws would add up their errors.
+        keys = jax.random.key_data(split_key(_require_key(self.key), given.n))
+        data = read(None, {"keys": keys, "rows": given.data.arguments(given.data.arrays)[1:]})
+        return row_sum(in_row, replace(given, data=data), (*model.sources, model.sample))[None]
+
+    def _simulate(self, whole: Problem, body: Problem, rows: Rows, spoiler: Any) -> Total:
+        job, names = self.per_row, np.array(body.layout.names)
+        arguments = body.arguments(), self.extra
+        sums = rows.fold(job, arguments)
+        direct, flags = not is_traced(sums), sums.flags
+        if direct and not flags.failed and (flags.irregular or sums.moving):
+            raise _not_regular(sums)
+        both = body.on(rows).constant()
+
+        def with_responses() -> Rows:
+            few, (consts, key) = both.sample(EXAMPLE_ROWS), self.extra
+            data, own = job.divided(few.data)
+            ys = draw_once(job, both.theta, consts, key, own, few.n)
+            return Rows([*ys, *data], few.weights, few.n)
+
+        examples = Examples(whole.constant(), with_responses, job.head.has_own_rules)
+        verdict = verify(body, 1, flags, sums.matrix, examples=examples)
+        matrix = verdict.enforce(verdict.matrix)
+        is_biased = jnp.abs(sums.mean) > _SIGNIFICANT * jnp.sqrt(sums.spread)
+        is_biased &= verdict.information > 0
+        if direct and is_biased.any():
+            raise _biased(names[np.asarray(is_biased)])
+        heavy = heavy_tails(job, both, frozen(arguments), frozen(sums._replace(matrix=matrix)))
+        if direct and heavy.any():
+            raise _heavy(names[np.asarray(heavy)])
+        ok = verdict.ok & ~(sums.moving | is_biased.any() | heavy.any())
+        error = jnp.sqrt(jax.lax.stop_gradient(nan_unless(ok, sums.variance)))
+        return Total(nan_unless(ok, matrix + spoiler), error, sums.mean)
 
 
-def simulate(model: Model, given: Given, key: Any, draws: int | None) -> SimulatedSums:
-    whole, problem, sampler, job, key = bind_simulation(model, given, key, draws)
-    spoiler, sampler = unless_followed(job, whole, sampler, key), constant(sampler)
-    arguments = problem.arguments(), (sampler.consts, key)
-    totals = problem.fold(job, arguments, sampler)
-
-    direct, flags = not is_traced(totals), totals.flags
-    whole, problem = constant(whole), constant(problem)
-
-    def few_rows(most: int) -> tuple[list[Any], list[Any], Any]:
-        """Returns the leaves that the log-likelihood reads, those of the sampler, and weights."""
-        count = len(problem.rows.data)
-        both = Columns([*problem.rows.data, *sampler.rows.data], problem.rows.weights)
-        data, weights = sample(replace(problem, rows=both), most)
-        return data[:count], data[count:], weights
-
-    def with_responses() -> Columns:
-        data, own, weights = few_rows(16)
-        ys = draw_once(job, problem.theta, sampler.consts, key, own, len(weights))
-        return Columns([*ys, *data], weights)
-
-    if direct and not flags.failed and (flags.irregular or totals.moving):
-        raise _not_regular(totals)
-    examples = Examples(whole, with_responses, job.head.has_own_rules)
-    verdict = verify(problem, 1, flags, totals.matrix, examples=examples)
-    matrix, information = verdict.enforce(verdict.matrix), verdict.information
-    biased = (jnp.abs(totals.mean) > _SIGNIFICANT * jnp.sqrt(totals.spread)) & (information > 0)
-    if direct and biased.any():
-        raise _biased([problem.layout.names[i] for i in np.flatnonzero(biased)])
-    count = job.draws * problem.observations
-    fixed = frozen(totals._replace(matrix=matrix))
-    suspects = tails.rests_on_few(fixed if is_traced(fixed) else jax.device_get(fixed), count)
-
-    def is_heavy() -> Any:
-        *rows, weights = few_rows(tails.ROWS)
-        roughness = suspects * fixed.variance.diagonal() / fixed.matrix.diagonal() ** 2
-        size, worst = tails.tail_draws(count), jnp.nanargmax(roughness)
-        return tails.has_heavy_tail(job, len(weights), size, worst, frozen(arguments), rows)
-
-    heavy = when(suspects.any(), is_heavy, np.False_)
-    if direct and heavy:
-        raise _heavy([problem.layout.names[i] for i in np.flatnonzero(suspects)])
-    ok = verdict.ok & ~(totals.moving | biased.any() | heavy)
-    return totals._replace(
-        matrix=nan_unless(ok, matrix + spoiler), variance=nan_unless(ok, totals.variance)
-    )
-
-
-def _bind(model: Model, given: Given) -> tuple[Problem, Problem]:
-    """The problems of the log-likelihood and of the sampler, whose `extras` are the leaves of y."""
-    working = given.theta.dtype
-    structures: list[Any] = []
-
-    def draw(params: PyTree, keys: list[jax.Array], *x: PyTree) -> tuple[jax.Array, ...]:
-        leaves, structure = jax.tree.flatten(
-            model.draw(as_key(keys[0].astype(np.uint32)), params, *x)
-        )
-        structures.append(structure)
-        return jnp.zeros(()), *map(jnp.asarray, leaves)
-
-    def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> jax.Array:
-        y = structures[-1].unflatten(ys)
-        if given.joint:
-            return contributions(model.terms(params, y, *x), None).sum().astype(working)
-        return model.value(params, y, *x).astype(working)
-
-    owners = (*model.sources, *filter(callable, [model.sample]))
-    sampler = given.trace(draw, owners, [jax.ShapeDtypeStruct((2,), np.uint32)], repairs=False)
-    if not sampler.likelihood.extras:
-        raise ModelError("The sampler returned nothing. Return one draw of y.")
-
-    types = [jax.ShapeDtypeStruct(var.shape, var.dtype) for var in sampler.likelihood.extras]
-    return unstopped(given.trace(loglik, model.sources, types, drawn=True)), sampler
-
-
-def require_key(key: Any) -> Any:
+def _require_key(key: Any) -> Any:
     if key is None:
         raise ModelError(
             "This model has a sampler and no support, so its expected information is simulated. "
@@ -130,22 +161,9 @@ def require_key(key: Any) -> Any:
     return key
 
 
-def key_bits(key: Any) -> jax.Array:
-    try:
-        return jax.random.bits(key, (2,), np.uint32)
-    except (TypeError, ValueError) as error:
-        raise ModelError(
-            f"key must be one key such as jax.random.key(0), but got {key!r}."
-        ) from error
-
-
-def split_key(key: Any, count: int) -> jax.Array:
-    return jax.random.split(as_key(key_bits(key)), count)
-
-
 def _count_draws(draws: int | None, n: int, joint: bool) -> int:
     if draws is None:
-        return 2000 if joint else max(16, -(-100_000 // n))
+        return _DATA_SETS if joint else max(_LEAST_PER_ROW, -(-_DRAWS // n))
     if not isinstance(draws, Integral) or draws < 2:
         raise ModelError(f"draws must be a whole number of 2 or more, but got {draws!r}.")
     return int(draws)
@@ -165,7 +183,7 @@ def _not_regular(totals: SimulatedSums) -> RegularityError:
     )
 
 
-def _heavy(names: list[str]) -> RegularityError:
+def _heavy(names: np.ndarray) -> RegularityError:
     return RegularityError(
         f"The squared score of {listing(names)} has so heavy a tail that its mean may be infinite, "
         "as for a mixture weight of 0 on a wider component. Draws cannot tell. Move that parameter "
@@ -173,7 +191,7 @@ def _heavy(names: list[str]) -> RegularityError:
     )
 
 
-def _biased(names: list[str]) -> RegularityError:
+def _biased(names: np.ndarray) -> RegularityError:
     return RegularityError(
         f"The score of {listing(names)} does not have mean zero over the draws. Check that the "
         "sampler and the log-likelihood describe one model, with every term that depends on the "

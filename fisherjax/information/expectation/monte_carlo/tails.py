@@ -12,11 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.passes import Arguments
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.inputs.keys import as_key
+from fisherjax.core.runtime.arrays import Array, PyTree, host_or_traced
 from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import when
 from fisherjax.information.expectation.job import in_theta
-from fisherjax.information.expectation.monte_carlo.draws import SimulatedSums, Simulation, as_key
+from fisherjax.information.expectation.monte_carlo.draws import SimulatedSums, Simulation
 
-ROWS = 8  # in which the tail is measured
+_ROWS = 8  # in which the tail is measured
 _FEW, _SMALL_SHARE = 1000, 1 / 20  # effective draws, and their share of all, that prompt a look
 _DRAWS = 1 << 11, 1 << 15  # the least and the most for each row
 _TAIL = 1 / 64  # of the draws
@@ -24,18 +28,23 @@ _TAIL = 1 / 64  # of the draws
 _HEAVY = 0.85
 
 
-def rests_on_few(totals: SimulatedSums, draws: int) -> Any:
-    """Returns which parameters have an information that a few of all the `draws` dominate."""
-    effective = min(_FEW, _SMALL_SHARE * draws)
-    return totals.matrix.diagonal() ** 2 < effective * totals.variance.diagonal()
+def heavy_tails(job: Simulation, problem: Problem, arguments: PyTree, sums: SimulatedSums) -> Array:
+    """Returns the parameters whose information a few draws dominate, if one has a heavy tail."""
+    count, sums = job.draws * problem.observations, host_or_traced(sums)
+    squares, variances = sums.matrix.diagonal() ** 2, sums.variance.diagonal()
+    suspects = squares < min(_FEW, _SMALL_SHARE * count) * variances
 
+    def is_heavy() -> jax.Array:
+        rows = problem.sample(_ROWS)
+        draws = int(np.clip(1 << (count.bit_length() - 1), *_DRAWS))
+        worst = jnp.nanargmax(jnp.asarray(suspects * variances) / squares)
+        return _has_heavy_tail(job, rows.n, draws, worst, arguments, job.divided(rows.data))
 
-def tail_draws(total: int) -> int:
-    return int(np.clip(1 << (total.bit_length() - 1), *_DRAWS))
+    return suspects & when(suspects.any(), is_heavy, np.False_)
 
 
 @jit(0, 1, 2)
-def has_heavy_tail(
+def _has_heavy_tail(
     job: Simulation, n: int, draws: int, parameter: Any, arguments: tuple[Arguments, Any], rows: Any
 ) -> jax.Array:
     """Whether the squared score of that `parameter` has such a tail in one of `n` rows."""

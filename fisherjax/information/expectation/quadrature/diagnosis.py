@@ -99,9 +99,9 @@ class Diagnosis(Pass):
 
 
 def diagnose(problem: Problem, integrand: Integrand) -> Findings:
-    job = Diagnosis(problem.likelihood, 1, integrand, rounded_count(problem.n))
-    found = jax.device_get(problem.fold(job, problem.arguments()))
-    return found._replace(rows=first_rows(found.rows, problem.n))
+    job = Diagnosis(problem.likelihood, 1, integrand, rounded_count(problem.rows.n))
+    found = jax.device_get(problem.fold(job))
+    return found._replace(rows=first_rows(found.rows, problem.rows.n))
 
 
 def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) -> RegularityError:
@@ -110,9 +110,11 @@ def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) ->
     cause = Cause(found.rows.cause.max()) or Cause.BIASED
     rows = np.flatnonzero(found.rows.cause == cause)
     first = RowFindings(*(v[rows[0] if len(rows) else 0] for v in found.rows))
-    rows += problem.first
-    counted = problem.n if problem.rows.weights is None else np.count_nonzero(problem.rows.weights)
-    place = f" in {name_rows(rows)}" * (problem.n > 1 and len(rows) > 0)
+    rows += problem.rows.first
+    counted = (
+        problem.rows.n if problem.rows.weights is None else np.count_nonzero(problem.rows.weights)
+    )
+    place = f" in {name_rows(rows)}" * (problem.rows.n > 1 and len(rows) > 0)
     place += " (later rows were not tried)" * bool(found.rows.seen.sum() < counted)
     place += " at parameters 0.1 standard errors away" * nearby
     names = listing([problem.layout.names[i] for i in np.flatnonzero(found.at_fault)])

@@ -1,37 +1,25 @@
-"""Expected information by integrating or summing the head over its support."""
+"""The pass that integrates or sums the head over its support, in each row."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fisherjax.core.engine.cuts.assemble import Curvature, products
 from fisherjax.core.engine.cuts.curvature import Local, from_factors
 from fisherjax.core.engine.cuts.jacobians import Linear
-from fisherjax.core.engine.fold import fold
 from fisherjax.core.engine.information import Prepared
-from fisherjax.core.engine.line import Line, natural_scale
-from fisherjax.core.engine.passes import Arguments, Columns, Flags
-from fisherjax.core.engine.problem import Problem, constant, sample
+from fisherjax.core.engine.passes import Arguments, Flags
+from fisherjax.core.engine.problem import Problem
 from fisherjax.core.integrate.moments import Moments
-from fisherjax.core.runtime.arrays import is_traced, nan_unless
-from fisherjax.core.runtime.compiling import jit
-from fisherjax.core.runtime.control import loop, when
+from fisherjax.core.runtime.control import when
 from fisherjax.core.tracing.program import total_size
-from fisherjax.core.verify.refusals import SpecialCase
-from fisherjax.core.verify.verdict import Examples, verify
-from fisherjax.information.expectation.job import (
-    Point,
-    RowInformation,
-    SeamPass,
-    body_problem,
-    in_theta,
-)
+from fisherjax.errors import RegularityError
+from fisherjax.information.expectation.job import Middle, Point, RowInformation, SeamPass, in_theta
+from fisherjax.information.expectation.quadrature.classes import has_many_classes, over_classes
 from fisherjax.information.expectation.quadrature.diagnosis import not_regular
 from fisherjax.information.expectation.quadrature.integrand import Integrand
 from fisherjax.information.expectation.quadrature.regularity import (
@@ -44,90 +32,6 @@ from fisherjax.information.expectation.quadrature.zero_probability import (
     has_moving_zero,
     may_have_zeros,
 )
-
-
-def integral(whole: Problem, integrand: Integrand, look_nearby: bool) -> jax.Array:
-    """With `look_nearby`, the score must have mean zero 0.1 standard errors away as well."""
-    problem, job = bind_integral(whole, integrand)
-    problem.require_room()
-    job.require_room()
-    matrix, flags = problem.fold(job, problem.arguments())
-    return checked_integral(whole, problem, job, matrix, flags, look_nearby)
-
-
-def bind_integral(whole: Problem, integrand: Integrand) -> tuple[Problem, "Integral"]:
-    problem, seam = body_problem(whole, integrand.seam), integrand.seam
-    return problem, Integral(seam.body, 1, is_traced(problem.rows.weights), False, seam, integrand)
-
-
-def checked_integral(
-    whole: Problem, problem: Problem, job: "Integral", matrix: Any, flags: Flags, look_nearby: bool
-) -> jax.Array:
-    direct, integrand = not is_traced((matrix, flags)), job.integrand
-    whole, problem = constant(whole), constant(problem)
-    is_irregular = direct and flags.refused and not flags.failed
-    if is_irregular and not whole.likelihood.bands:  # a special case would be the better cause
-        raise not_regular(problem, integrand)
-
-    def with_responses() -> Columns:
-        data, weights = sample(problem, 16)
-        y = _typical(integrand, problem.theta, problem.consts, data, len(weights))
-        weights = weights.reshape(-1, *[1] * len(integrand.entries)) + np.zeros(y.shape, y.dtype)
-        return Columns(
-            [*(y.astype(var.dtype) for var in whole.likelihood.responses), *data], weights
-        )
-
-    examples = Examples(whole, with_responses, integrand.head.has_own_rules)
-    verdict = verify(problem, 1, flags, matrix, examples=examples)
-    if is_irregular and not isinstance(verdict.error, SpecialCase):
-        raise not_regular(problem, integrand)
-    matrix = verdict.enforce(verdict.matrix)
-    if not look_nearby:
-        return matrix
-    biased = _is_biased_nearby(problem, job, verdict.information, direct)
-    return matrix if direct else nan_unless(~biased, matrix)
-
-
-@jit(0, 4, brief=True)
-def _typical(integrand: Integrand, theta: Any, consts: Any, data: Any, n: int) -> jax.Array:
-    values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
-    return integrand.typical(values, n)
-
-
-def _is_biased_nearby(
-    problem: Problem, job: "Integral", information: jax.Array, direct: bool
-) -> Any:
-    """A binomial without its coefficient has a mean score of zero at ½, and only there."""
-    theta = problem.theta
-    step = Line(theta, problem.consts, natural_scale(theta, information)).direction
-    step *= 0.1 * math.sqrt(theta.size)
-
-    if not direct:
-        return _traced_nearby(job, problem.n, problem.arguments(), problem.rows, step).refused
-    step, flags = _nearby(partial(problem.fold, job), problem.arguments(), np.asarray(step))
-    if flags.refused:
-        raise not_regular(replace(problem, theta=theta + step), job.integrand, nearby=True)
-    return False
-
-
-@jit(0, 1)
-def _traced_nearby(
-    job: "Integral", n: int, arguments: Arguments, rows: Columns, step: Any
-) -> Flags:
-    return _nearby(partial(fold, job, rows=rows, n=n), arguments, step)[1]
-
-
-def _nearby(run: Callable[..., Any], arguments: Arguments, step: Any) -> tuple[Any, Flags]:
-    """A step that is short enough to stay in the model's domain, and the flags at its end."""
-
-    def attempt(state: tuple[Any, Any, Flags]) -> tuple[Any, Any, Flags]:
-        tries, step = state[0] + 1, state[1] / -4
-        return tries, step, run(arguments._replace(theta=arguments.theta + step))[1]
-
-    def left_the_domain(state: tuple[Any, Any, Flags]) -> Any:
-        return (state[2].failed | state[2].irregular) & (state[0] < 12)
-
-    return loop(left_the_domain, attempt, (0, -4 * step, Flags(failed=np.True_)))[1:]
 
 
 @dataclass(frozen=True)
@@ -175,7 +79,25 @@ class Integral(SeamPass):
         weights = jnp.where(causes == Cause.NONE, local.weights, 0)
         return from_factors(left, right, weights), flags
 
-    def sandwich(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
+    @property
+    def middle_size(self) -> int:
+        return 0 if has_many_classes(self.integrand) else self.integrand.numbers
+
+    def middle(self, values: list[jax.Array], point: Point, probe: list[jax.Array]) -> Middle:
+        if has_many_classes(self.integrand):
+            return over_classes(self.integrand, values, probe)
+        return super().middle(values, point, probe)
+
+    def require_regular(self, problem: Problem, flags: Flags) -> None:
+        if flags.irregular and has_many_classes(self.integrand):
+            raise RegularityError(
+                "The probabilities of the classes do not sum to 1. Use log_softmax, and a support "
+                "that runs over every class."
+            )
+        if flags.irregular:
+            raise not_regular(problem, self.integrand)
+
+    def row_information(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
         integrand, values, n = self.integrand, [v for v, _ in linear], point.n
         moments = integrand.for_rows(integrand.moments(values, jnp.asarray(True)), n)
         J, size = integrand.jacobian(linear, n, width), len(moments.second)

@@ -52,12 +52,14 @@ class CdfTable(NamedTuple):
 def tabulated(problem: Problem, integrand: Integrand) -> CdfTable:
     """Finer, until the table holds each density's whole mass."""
     arguments = problem.theta, problem.consts, problem.rows.data
-    count = np.prod(integrand.entries) * (1 if integrand.is_shared else problem.n)
+    count = np.prod(integrand.entries) * (1 if integrand.is_shared else problem.rows.n)
     for cells in 2048, 16_384, 131_072:
         require_room(
             int(count), cells * integrand.iterates, np.dtype(float), 12, "Give the model a sampler."
         )
-        masses, *parts, origin = map(np.asarray, _cells(integrand, problem.n, cells, *arguments))
+        masses, *parts, origin = map(
+            np.asarray, _cells(integrand, problem.rows.n, cells, *arguments)
+        )
         if (abs(masses.sum(axis=1) - 1) < _TOLERANCE).all():
             # Empty cells go last, and those that no density needs are dropped.
             order = np.argsort(masses < 1e-14, axis=1, kind="stable")[

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.engine.problem import Problem, sample
+from fisherjax.core.engine.problem import Problem
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import fetched
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -29,7 +29,7 @@ def has_excess_probability(problem: Problem, start: Any) -> bool:
     if y.dtype.kind not in "iuf" or not (y == y.round()).all() or np.ptp(y) >= _MOST_CATEGORIES:
         return False
     categories = np.arange(y.min(), y.max() + 1, dtype=y.dtype)
-    covariates = sample(problem, _ROWS).data[1:]
+    covariates = problem.sample(_ROWS).data[1:]
     before, after = (
         np.asarray(_total(likelihood, theta, categories, covariates, problem.consts))
         for theta in (start, problem.theta)

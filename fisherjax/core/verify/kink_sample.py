@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.line import Line, natural_scale
-from fisherjax.core.engine.passes import Columns, RowGradients, write_rows
-from fisherjax.core.engine.problem import Problem, sample
+from fisherjax.core.engine.passes import RowGradients, write_rows
+from fisherjax.core.engine.problem import Problem
+from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.data import first_rows, rounded_count, scattered
 from fisherjax.core.runtime.arrays import Array, PyTree, namespace, on_host
-from fisherjax.core.runtime.devices import take_rows
 from fisherjax.core.tracing.likelihood import Likelihood, is_guard
 from fisherjax.core.tracing.primitives import LOOKUPS
 from fisherjax.core.tracing.switches import switches
@@ -21,17 +21,17 @@ from fisherjax.core.tracing.switches import switches
 _SELECTIONS = LOOKUPS | {"select_n", "mul", "dot_general", "cond"}
 
 
-def kink_sample(problem: Problem, information: Array, most: int) -> Columns:
+def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
     """Returns rows of which half are drawn by their squared scores, with weights that undo that.
 
     If every row has the same kinks, an even sample serves.
     """
-    even, likelihood = sample(problem, most), problem.likelihood
-    if (count := len(even.weights)) >= problem.n or problem.feed or not _kinks_vary(likelihood):
+    even, likelihood = problem.sample(most), problem.likelihood
+    if (count := even.n) >= problem.rows.n or problem.rows.is_stream or not _kinks_vary(likelihood):
         return even
     line = Line(problem.theta, problem.consts, natural_scale(problem.theta, information))
-    found = problem.fold(_SquaredScores(likelihood, 1, rounded_count(problem.n)), line)
-    squares, given = on_host(first_rows(found, problem.n)), problem.rows.weights
+    found = problem.rows.fold(_SquaredScores(likelihood, 1, rounded_count(problem.rows.n)), line)
+    squares, given = on_host(first_rows(found, problem.rows.n)), problem.rows.weights
     xp = namespace((squares, given))
     weights = xp.ones_like(squares) if given is None else given
     sizes = xp.where((weights > 0) & xp.isfinite(squares), weights * squares, 0)
@@ -40,7 +40,7 @@ def kink_sample(problem: Problem, information: Array, most: int) -> Columns:
     index = xp.searchsorted(xp.cumsum(chances), places * chances.sum())
     shares = weights[index] / chances[index]
     shares *= even.weights.sum() / shares.sum()
-    return Columns([take_rows(v, index) for v in problem.rows.data], shares.astype(squares.dtype))
+    return problem.rows.take(index, shares.astype(squares.dtype))
 
 
 @lru_cache(maxsize=128)
