@@ -26,6 +26,8 @@ from fisherjax.errors import (
     SingularWarning,
     SizeError,
 )
+from fisherjax.inference.covariance.clusters import cluster
+from fisherjax.inference.covariance.newey_west import hac
 from fisherjax.inference.estimates import Derived
 from fisherjax.inference.fit import fit
 from fisherjax.inference.hypotheses import ChiSquared, lr_test, score_test, wald_test

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from fisherjax.core.runtime.compiling import QUICK
+from fisherjax.core.runtime.internals import QUICK
 
 
 def pytest_addoption(parser):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
 from oracle import agrees, close
 
 import fisherjax as fj
@@ -103,3 +104,42 @@ def test_indices_that_are_unused_or_handled_on_purpose(use):
 def test_a_constant_index_past_the_end(use):
     with pytest.raises(fj.ModelError, match="uses the index 3, but valid ones run from 0 to 2"):
         fj.observed(lambda a, y: -((y - use(a)) ** 2), ALPHA, Y)
+
+
+ruled = jax.custom_jvp(lambda a, g: a[g])
+ruled.defjvp(lambda primals, tangents: (ruled(*primals), tangents[0][primals[1]]))
+NEW_FORMS = {
+    "jax_remat3": jax.checkpoint(lambda a, g: a[g]),
+    "jax_scan3": USES["in a scan"],
+    "jax_custom_jvp3": ruled,
+}
+
+
+@pytest.mark.parametrize("setting", NEW_FORMS)
+def test_under_the_settings_that_jax_has_announced(setting):
+    def observed(g):
+        return fj.observed(lambda a, y, g: -((y - NEW_FORMS[setting](a, g)) ** 2), ALPHA, Y, g)
+
+    jax.config.update(setting, True)
+    try:
+        close(observed(np.array([0, 2, 1, 2])).matrix, np.diag([2, 2, 4]))
+        with pytest.raises(fj.FisherError, match="out of range"):
+            observed(np.array([0, 3, 1, 2]))
+    finally:
+        jax.config.update(setting, False)
+
+
+def test_an_unknown_call_is_checked_and_an_unknown_look_up_is_refused():
+    call = jax.custom_batching.custom_vmap(lambda table, g: table[g])
+    call.def_vmap(lambda size, axes, table, g: (table[g], True))
+    look_up = Primitive("look_up")
+    look_up.def_abstract_eval(lambda table, g: table.update(shape=()))
+
+    def observed(f, g):
+        return fj.observed(lambda a, y, g: -((y - a * f(jnp.arange(3.0), g)) ** 2), 1.0, Y, g)
+
+    close(observed(call, np.array([0, 2, 1, 2])).matrix, [[18]])
+    with pytest.raises(fj.DataError, match="out of range in row 1"):
+        observed(call, np.array([0, 3, 1, 2]))
+    with pytest.raises(fj.ModelError, match=r"look_up.*index"):
+        observed(look_up.bind, np.array([0, 2, 1, 2]))

@@ -59,7 +59,7 @@ class Field:
 
 def field(fn: Callable[[Any], Any], layout: Layout | Subset, owners: Sequence[Any]) -> Field:
     theta = jax.ShapeDtypeStruct((len(layout.names),), working_dtype(None))
-    traced, consts = trace(fn, theta, [], 0, owners, sources=None)
+    traced, consts = trace(fn, theta, [], 0, owners, origins=None)
     if is_traced(consts) or inside_jit():
         raise _outside()
     return Field(fn, traced, jax.device_put(consts), layout)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.tracing.finiteness import faultiness
-from fisherjax.core.tracing.jaxprs import rewrite_bodies
+from fisherjax.core.tracing.jaxprs.flatten import rewrite_bodies
 from fisherjax.core.tracing.likelihood import Likelihood, selects_failure
 from fisherjax.core.tracing.primitives import ELEMENTWISE, LOOKUPS, MOVES, POLES
 from fisherjax.core.tracing.program import Op, Program, Var

@@ -16,7 +16,6 @@ from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.data import rounded_count
 from fisherjax.core.inputs.streams import Feed, traced_stream
 from fisherjax.core.runtime.arrays import PyTree, aligned, is_traced
-from fisherjax.core.runtime.compiling import is_outermost
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import (
     MOST_LANES,
@@ -27,6 +26,7 @@ from fisherjax.core.runtime.devices import (
     on_cpu,
     shards_of,
 )
+from fisherjax.core.runtime.internals import is_outermost
 
 _BLOCK_BYTES = 4 << 20  # of data for each dispatch from the host
 _BRIEF = 1 << 18  # numbers, which take about a millisecond in code that is not optimised

@@ -13,7 +13,7 @@ from fisherjax.core.engine.domain import beyond_poles
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Pass, counted
 from fisherjax.core.runtime.arrays import PyTree, golden_shares
-from fisherjax.core.tracing.jaxprs import rewrite_bodies
+from fisherjax.core.tracing.jaxprs.flatten import rewrite_bodies
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.primitives import LOOKUPS, MOVES, PIECEWISE
 from fisherjax.core.tracing.program import Op, Program, Var

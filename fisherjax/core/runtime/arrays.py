@@ -7,17 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.runtime.devices import fetched
+from fisherjax.core.runtime.internals import Tracer
 
 type PyTree = Any
 type Array = jax.Array | np.ndarray
-_TRACER = jax.core.Tracer
 
 
 def is_traced(tree: PyTree) -> bool:
     """Whether any leaf is a placeholder of `jit`, `vmap` or `grad`."""
     if isinstance(tree, np.ndarray | np.generic):  # the usual case, in a step on the host
         return False
-    return any(issubclass(kind, _TRACER) for kind in set(map(type, jax.tree.leaves(tree))))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(tree))))
 
 
 def inside_jit() -> bool:

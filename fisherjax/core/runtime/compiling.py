@@ -6,16 +6,12 @@ from functools import lru_cache, wraps
 from typing import Any
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
 from fisherjax.core.runtime.arrays import is_traced
 from fisherjax.core.runtime.devices import on_cpu
+from fisherjax.core.runtime.internals import QUICK, is_outermost
 from fisherjax.core.runtime.varying import on_own_device
 
-with jax.core.eval_context():
-    _UNTRANSFORMED = get_opaque_trace_state()
-
-QUICK = {"xla_backend_optimization_level": 0}
 # Each holds 2 to 4 MB and up to 80 memory maps, of which Linux allows a process 65,530.
 KEPT_PROGRAMS = 128
 _LOCK = threading.Lock()
@@ -41,11 +37,6 @@ def jit[Function: Callable[..., Any]](
         return run
 
     return decorate
-
-
-def is_outermost() -> bool:
-    """Whether no `jit`, `vmap` or `grad` encloses the caller."""
-    return get_opaque_trace_state() == _UNTRANSFORMED
 
 
 @lru_cache(maxsize=KEPT_PROGRAMS)

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 from jax.sharding import NamedSharding, PartitionSpec
 
+from fisherjax.core.runtime.internals import Tracer
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, FisherError, SizeError
 
@@ -95,7 +96,7 @@ def shards_of(leaves: list[Any]) -> Shards | None:
     for leaf in leaves:
         if not isinstance(leaf, jax.Array) or not leaf.ndim:
             continue
-        traced = isinstance(leaf, jax.core.Tracer)
+        traced = isinstance(leaf, Tracer)
         sharding = jax.typeof(leaf).sharding if traced else leaf.sharding
         mesh = jax.typeof(leaf).sharding.mesh
         if not isinstance(sharding, NamedSharding) or not (mesh.size > 1 or mesh.explicit_axes):
@@ -115,10 +116,10 @@ def shards_of(leaves: list[Any]) -> Shards | None:
 
 def take_rows(leaf: Any, index: Any) -> Any:
     """A few rows, without moving the others."""
-    traced = isinstance(leaf, jax.core.Tracer) or isinstance(index, jax.core.Tracer)
+    traced = isinstance(leaf, Tracer) or isinstance(index, Tracer)
     if isinstance(leaf, jax.Array) and not (mesh := jax.typeof(leaf).sharding.mesh).empty:
         rows = _taker(mesh)(leaf, index)
-        return rows if isinstance(rows, jax.core.Tracer) else fetched(rows)
+        return rows if isinstance(rows, Tracer) else fetched(rows)
     if (
         not traced
         and isinstance(leaf.dtype, np.dtype)

@@ -1,23 +1,48 @@
-"""JAX's strict settings, which users keep on to check their own code, and which ours would trip.
+"""The release and the settings of JAX under which our code runs.
 
-It broadcasts, mixes integers with floats, and marks a failed step or item with NaN.
+Users keep strict settings on to check their own code. Ours would trip them: it broadcasts, mixes
+integers with floats, and marks a failed step or item with NaN.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from inspect import isfunction
 from typing import Any
 
 import jax
+import jaxlib
 
+from fisherjax.core.runtime.internals import NEW_TRACE_FORMS
+from fisherjax.errors import FisherError
+
+_FIRST_SOUND = "0.12.2"  # as in pyproject.toml
 _OPERATORS = {f"__{name}__" for name in ("new", "call", "add", "radd", "mul", "rmul", "matmul")}
 _USUAL = (
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
     (jax.debug_nans, False),
     (jax.debug_infs, False),
+    *((form, False) for form in NEW_TRACE_FORMS),
 )
+
+
+def _require_sound_compiler() -> None:
+    """pip can be made to install a jaxlib that this package excludes."""
+    if _is_excluded(jaxlib.__version__) and jax.default_backend() == "cpu":
+        raise FisherError(
+            f"jaxlib {jaxlib.__version__} is not supported on a CPU: some releases before "
+            f"{_FIRST_SOUND} compile wrong numbers there. Run pip install --upgrade jax jaxlib."
+        )
+
+
+@cache
+def _is_excluded(version: str) -> bool:
+    def numbers(text: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", text)[:3]]
+
+    return numbers(version) < numbers(_FIRST_SOUND)
 
 
 def lenient[**Arguments, Result](f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -25,6 +50,7 @@ def lenient[**Arguments, Result](f: Callable[Arguments, Result]) -> Callable[Arg
 
     @wraps(f)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        _require_sound_compiler()
         with ExitStack() as stack:
             for setting, usual in _USUAL:
                 if setting.value != usual:

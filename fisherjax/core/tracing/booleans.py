@@ -58,7 +58,7 @@ def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types
         return [nothing, *map(jnp.asarray, jax.tree.leaves(fn(*leaves)))]
 
     def traced(types: Types) -> tuple[Likelihood, list[Any]]:
-        return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], sources=None)
+        return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], origins=None)
 
     if not any(leaf.dtype == bool for leaf in given):
         return [jax.ShapeDtypeStruct(v.shape, widened(v.dtype, working)) for v in given]

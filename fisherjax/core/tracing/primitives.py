@@ -1,5 +1,7 @@
 """What is known about JAX's primitives, by name. An unknown one gets the most careful treatment."""
 
+from fisherjax.core.runtime.internals import I0, I1, LOGSUMEXP
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -21,9 +23,9 @@ POLES = {"xlogy": 0, "xlog1py": -1, "log": 0, "log1p": -1}  # of the last operan
 
 # JAX's own functions with a derivative rule that is right wherever it is finite.
 _ELEMENTWISE_RULES = _names(
-    "logaddexp xlogy xlog1py logit ndtr log_ndtr betaln i0_impl i1_impl i1 sinc weighted_exp"
+    f"logaddexp xlogy xlog1py logit ndtr log_ndtr betaln {I0} {I1} i1 sinc weighted_exp"
 )
-SMOOTH_RULES = _ELEMENTWISE_RULES | _names("logsumexp_impl softmax")
+SMOOTH_RULES = _ELEMENTWISE_RULES | _names(f"{LOGSUMEXP} softmax")
 # And those that are smooth, though they choose a pivot or a shift inside.
 SMOOTH_FUNCTIONS = _names("solve slogdet slogdet_lu log_softmax")
 
@@ -58,6 +60,13 @@ SMOOTH = (
     )
 )
 
+# Others that may take integers beside an array, and do not index by them. The last are Equinox's.
+MANY_OPERANDS = _names(
+    "sort reduce reduce_window conv_general_dilated polynomial zeta random_gamma device_put "
+    "optimization_barrier pure_callback io_callback debug_callback debug_print ffi_call "
+    "custom_jvp_call custom_vjp_call maybe_set select_if_vmap nonbatchable linear_solve"
+)
+
 # What only the analysis of a loop's body can show, and the loop then `contains`.
 MARKS = _names("root_of_square band")
 
@@ -72,5 +81,5 @@ KEEPS_NAN = (
     _SMOOTH_ELEMENTWISE - _names("select_n pow xlogy xlog1py real imag weighted_exp")
 ) | _names(
     "abs reduce_sum dot_general reshape squeeze transpose broadcast_in_dim concatenate stack "
-    "logsumexp_impl poison summary"
+    f"{LOGSUMEXP} poison summary"
 )

@@ -5,28 +5,23 @@ both sides, which agree with each other.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from fisherjax.core.tracing.jaxprs import is_sealed, nested
-from fisherjax.core.tracing.primitives import COMPARISONS, MOVES, SPREADS, SUMS
+from fisherjax.core.tracing.primitives import MOVES, SPREADS, SUMS
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.ranges import range_of
 
-_WIDEST = 1e-2  # a tolerance
+WIDEST = 1e-2  # a tolerance
 _CANCELS = 1e-3  # nearer than this to the special case, the general formula has lost digits
 _ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
-_SIZES = "abs", "square", "integer_pow"
+SIZES = "abs", "square", "integer_pow"
 _LINEAR = MOVES | SUMS | {"mul", "hold", "max", "select_n"}  # piece by piece
 _FUNCTIONS = {"exp", "exp2", "expm1", "log1p", "pow", "sin", "sinh", "tan", "tanh", "atan"}
-_SOLVERS = frozenset({"jax", "diffrax", "equinox", "lineax", "optimistix"})  # as folders
 
 
 class Band(NamedTuple):
@@ -48,7 +43,7 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
             found.append(Band(size, other, op.outputs[0] not in rows, is_exact=True))
     for op in (op for op in switches if op.name in ("lt", "le", "gt", "ge", "max", "min")):
         for size, tolerance in (op.inputs, op.inputs[::-1]):
-            is_size, is_shared = bool(program.made_by(size, *_SIZES)), size not in rows
+            is_size, is_shared = bool(program.made_by(size, *SIZES)), size not in rows
             is_threshold = op.name not in ("max", "min") and is_shared and tolerance not in rows
             moves = size in active and size.dtype.kind == "f"
             if moves and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
@@ -99,44 +94,10 @@ def _zero_like(var: Var) -> Var:
     return Var((), var.dtype, np.zeros((), var.dtype))
 
 
-def with_hidden_bands(op: Op) -> Op:
-    """Returns a solver or a custom rule, marked if a special case may lie inside it."""
-    if is_sealed(op) and any(map(_holds_band, nested(op.params))):
-        return replace(op, contains=op.contains | {"band"})
-    return op
-
-
-def _holds_band(jaxpr: Any) -> bool:
-    """Whether it compares a size, or its user compares a float with a tolerance or exactly."""
-    sizes = {var for eqn in jaxpr.eqns if eqn.primitive.name in _SIZES for var in eqn.outvars}
-
-    def is_band(eqn: Any) -> bool:
-        if eqn.primitive.name not in COMPARISONS or eqn.invars[0].aval.dtype.kind != "f":
-            return any(map(_holds_band, nested(eqn.params)))
-        if eqn.primitive.name in ("eq", "ne"):
-            a, b = eqn.invars
-            tests_finiteness = a is b or (isinstance(b, Literal) and np.isinf(b.val).any())
-            return not (tests_finiteness or _is_from_solver(eqn))
-        numbers = [atom.val for atom in eqn.invars if isinstance(atom, Literal)]
-        if any(0 < np.abs(number).max() <= _WIDEST for number in numbers):
-            return not _is_from_solver(eqn)
-        return any(not isinstance(atom, Literal) and atom in sizes for atom in eqn.invars)
-
-    return any(map(is_band, jaxpr.eqns))
-
-
-def _is_from_solver(eqn: Any) -> bool:
-    """Whether `eqn` is a library's own control of its steps, and not a part of the model."""
-    frames = traceback.frames if (traceback := eqn.source_info.traceback) else ()
-    paths = (Path(frame.file_name).parts for frame in frames)
-    author = next((parts for parts in paths if "_src" not in parts), ())
-    return not _SOLVERS.isdisjoint(author[-4:-1])
-
-
 def _may_be_narrow(tolerance: Var, is_size: bool) -> bool:
     if not isinstance(known := tolerance.constant, np.ndarray):
         return True
-    is_small = (abs(known) <= _WIDEST) & ((known != 0) | (not is_size))
+    is_small = (abs(known) <= WIDEST) & ((known != 0) | (not is_size))
     return bool(is_small.any() or (not is_size and (known != known.round()).all()))
 
 
@@ -145,5 +106,5 @@ def is_in_band(band: Band, size: Any, tolerance: Any) -> jax.Array:
         reach = _CANCELS if band.is_shared else _ROUNDED
         return abs(size - tolerance) <= reach * jnp.where(tolerance == 0, 1, abs(tolerance))
     width = jnp.maximum(abs(tolerance), _CANCELS * band.is_shared)
-    inside = (abs(tolerance) <= _WIDEST) & (abs(size) <= width)
+    inside = (abs(tolerance) <= WIDEST) & (abs(size) <= width)
     return inside | (band.is_shared & (abs(size - tolerance) <= _ADJACENT * abs(tolerance)))

@@ -11,15 +11,14 @@ import numpy as np
 
 from fisherjax.core.inputs.data import may_hold_inf
 from fisherjax.core.runtime.precision import full_products
-from fisherjax.core.tracing.jaxprs import (
-    fingerprint,
-    flatten,
-    float_literals,
+from fisherjax.core.tracing.jaxprs.equations import (
     has_foreign_rules,
     loop_bodies,
     opened,
-    structure,
+    used_inputs,
 )
+from fisherjax.core.tracing.jaxprs.fingerprints import fingerprint, float_literals, structure
+from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Program
 from fisherjax.core.tracing.rewrites.repairs import Roles, repair
@@ -53,14 +52,14 @@ def trace(
     data: Sequence[jax.ShapeDtypeStruct],
     responses: int,
     owners: Sequence[Callable[..., Any]],
-    sources: Sequence[Callable[[], Origin]] | None,
+    origins: Sequence[Callable[[], Origin]] | None,
 ) -> tuple[Likelihood, list[Any]]:
     """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
     Results after the first are `extras`. Only a function that is differentiated needs repairs, and
-    for those the `sources` of its data.
+    for those the `origins` of its data.
     """
     dtype = np.dtype(theta.dtype)
 
@@ -82,11 +81,10 @@ def trace(
     jaxpr, consts = opened(closed)
     changing = family.changing(literals)
     consts, known = [*consts, *changing.values()], None
-    if sources is not None:
-        used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}
-        pairs = zip(sources, jaxpr.invars[1:], strict=True)
+    if origins is not None:
+        pairs = zip(origins, used_inputs(jaxpr)[1:], strict=True)
         known = (
-            *(source() if id(var) in used else Origin() for source, var in pairs),
+            *(origin() if is_used else Origin() for origin, is_used in pairs),
             *(origin_of(value, value.dtype, False, dtype) for value in consts),
         )
     if known not in family.members:
@@ -98,11 +96,11 @@ def trace(
     return family.members[known], consts
 
 
-def _needed(program: Program, sources: Sequence[Origin]) -> tuple[Origin, ...]:
-    """Returns `sources` without the types that cannot matter, so that others share the code."""
-    pairs = zip(program.inputs[1:], sources, strict=True)
-    matters = has_steps(program, (var for var, source in pairs if source.narrow is not None))
-    return tuple(source if matters else source._replace(narrow=None) for source in sources)
+def _needed(program: Program, origins: Sequence[Origin]) -> tuple[Origin, ...]:
+    """Returns `origins` without the types that cannot matter, so that others share the code."""
+    pairs = zip(program.inputs[1:], origins, strict=True)
+    matters = has_steps(program, (var for var, origin in pairs if origin.narrow is not None))
+    return tuple(origin if matters else origin._replace(narrow=None) for origin in origins)
 
 
 def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
@@ -115,7 +113,7 @@ def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
 
 @dataclass
 class _Family:
-    """The traces that differ only in their Python floats, and in the sources of their inputs."""
+    """The traces that differ only in their Python floats, and in the origins of their inputs."""
 
     numbers: list[Any] | None = None  # the key of each float, or None once it has changed
     members: dict[Any, Likelihood] = field(default_factory=dict)
@@ -151,17 +149,17 @@ class _Identity:
 
 
 def _analyse(
-    program: Program, leaves: int, responses: int, sources: Sequence[Origin] | None
+    program: Program, leaves: int, responses: int, origins: Sequence[Origin] | None
 ) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
     read = tuple(i for i in range(leaves) if rest[i] in used)
     data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
     program = program.part((theta, *data, *consts), program.outputs)
-    if sources is not None:
-        pairs = list(zip(rest, sources, strict=True))
-        infinite = [var for var, source in pairs if source.infinite]
-        narrow = {var: source.narrow for var, source in pairs if source.narrow is not None}
+    if origins is not None:
+        pairs = list(zip(rest, origins, strict=True))
+        infinite = [var for var, origin in pairs if origin.infinite]
+        narrow = {var: origin.narrow for var, origin in pairs if origin.narrow is not None}
         program = repair(program, Roles([theta], data, infinite, narrow), theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(

@@ -102,7 +102,7 @@ def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint
     types = [jax.ShapeDtypeStruct((runs, *v.shape[1:]), v.dtype) for v in leaves]
     types = seen_types(called, types, working)
     nothing = jax.ShapeDtypeStruct((), working)
-    found = Constraint(*trace(entries, nothing, types, 0, [fn], sources=None), space, runs)
+    found = Constraint(*trace(entries, nothing, types, 0, [fn], origins=None), space, runs)
     rng = np.random.default_rng(0)
     designs = space.draw(rng, 8, runs)
     a, b = (np.sort([*map(found.values, each)]) for each in (designs, np.roll(designs, 1, 1)))

@@ -157,7 +157,7 @@ def as_custom(criterion: Criterion, F: Fisher, whitening: Whitening, weights: np
         return value.reshape(()).astype(float)
 
     matrix, values = (jax.ShapeDtypeStruct(shape, float) for shape in ((p, p), params.shape[1:]))
-    traced, consts = trace(loss, matrix, [values], 0, [criterion], sources=None)
+    traced, consts = trace(loss, matrix, [values], 0, [criterion], origins=None)
     ones = np.ones(len(weights))
     found = Custom(
         weights, 0, None, traced, consts, whitening.R, params, ones, ones, weights, False

@@ -15,7 +15,6 @@ from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unles
 from fisherjax.core.verify.joint.contributions import require_row_order, require_whole_parts
 from fisherjax.errors import DataError, InferenceError, listing
 from fisherjax.inference.covariance.base import Covariance, Sandwich
-from fisherjax.inference.covariance.clusters import Cluster
 from fisherjax.inference.covariance.groups import (
     coded,
     cross_product,
@@ -25,20 +24,6 @@ from fisherjax.inference.covariance.groups import (
     read_groups,
 )
 from fisherjax.inference.fitting.task import Task
-
-
-def cluster(*ids: Any) -> Cluster:
-    """The sandwich covariance for rows that may be dependent within a group.
-
-    Several arrays of ids cluster in several ways at once. Each term has the factor G / (G - 1).
-
-    Args:
-        *ids: One label for each observation: numbers, strings or dates. For a stream pass none,
-            and give each batch a `cluster`.
-    """
-    if names := [each for each in ids if isinstance(each, str)]:
-        raise DataError(f"cluster takes the ids themselves, as in fj.cluster(frame[{names[0]!r}]).")
-    return Cluster(ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +47,20 @@ class Cluster(Covariance):
         counts = sums.counts[: len(sums.counts).bit_length()]
         groups = "" if is_traced(counts) else " and ".join(f"{G:,}" for G in counts) + " groups, "
         return Sandwich(f"clustered ({groups}factor G/(G-1))", _meat(sums))
+
+
+def cluster(*ids: Any) -> Cluster:
+    """The sandwich covariance for rows that may be dependent within a group.
+
+    Several arrays of ids cluster in several ways at once. Each term has the factor G / (G - 1).
+
+    Args:
+        *ids: One label for each observation: numbers, strings or dates. For a stream pass none,
+            and give each batch a `cluster`.
+    """
+    if names := [each for each in ids if isinstance(each, str)]:
+        raise DataError(f"cluster takes the ids themselves, as in fj.cluster(frame[{names[0]!r}]).")
+    return Cluster(ids)
 
 
 def _meat(sums: "_Sums") -> Array:

@@ -13,16 +13,8 @@ from fisherjax.core.verify.joint.contributions import require_whole_parts
 from fisherjax.errors import InferenceError
 from fisherjax.inference.covariance.base import Covariance, Sandwich
 from fisherjax.inference.covariance.groups import cross_product, group_scores
-from fisherjax.inference.covariance.newey_west import Hac
 from fisherjax.inference.fitting.task import Task
 from fisherjax.information.expectation.quadrature.integral import Integral
-
-
-def hac(lags: int) -> Hac:
-    """The Newey–West covariance: Bartlett's kernel over `lags` rows each way, in row order."""
-    if not isinstance(lags, Integral) or lags < 0:
-        raise InferenceError(f"lags must be a whole number of 0 or more, but got {lags!r}.")
-    return Hac(int(lags))
 
 
 @dataclass(frozen=True)
@@ -44,6 +36,13 @@ class Hac(Covariance):
         problem = task.at(theta)
         meat = nan_unless(require_whole_parts(problem), _meat(problem, self.lags))
         return Sandwich(f"HAC (Bartlett, {self.lags} lags)", meat)
+
+
+def hac(lags: int) -> Hac:
+    """The Newey–West covariance: Bartlett's kernel over `lags` rows each way, in row order."""
+    if not isinstance(lags, Integral) or lags < 0:
+        raise InferenceError(f"lags must be a whole number of 0 or more, but got {lags!r}.")
+    return Hac(int(lags))
 
 
 def _meat(problem: Problem, lags: int) -> Array:

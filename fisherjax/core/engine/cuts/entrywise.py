@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.tracing.branches import guard
-from fisherjax.core.tracing.jaxprs import flatten
+from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.primitives import COMPARISONS, ELEMENTWISE
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.rewrites.repairs import Roles, repair

@@ -10,10 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode
 
+from fisherjax.core.runtime.internals import BODIES
 from fisherjax.core.tracing.branches import Conditions, conditions, holds
-from fisherjax.core.tracing.jaxprs import flatten
-from fisherjax.core.tracing.primitives import ELEMENTWISE, LOOKUPS, MOVES
+from fisherjax.core.tracing.jaxprs.flatten import body_of_call
+from fisherjax.core.tracing.primitives import (
+    ELEMENTWISE,
+    LOOKUPS,
+    MANY_OPERANDS,
+    MOVES,
+    PIECEWISE,
+    SMOOTH,
+)
 from fisherjax.core.tracing.program import Op, Program, Var
+from fisherjax.errors import ModelError
 
 # An index, and the largest valid value: a number, or one for each entry of its last axis.
 Bound = tuple[Var, int | tuple[int, ...]]
@@ -48,7 +57,7 @@ def check_indices(
         if op.name in LOOKUPS:  # a constant may be negative on purpose
             own = _bounds if op.inputs[0] in active and _reads_codes(op) else _operands
             bounds += [bound for bound in own(program, op) if bound[0] not in varying]
-        if _hides_lookups(op) and not tainted.isdisjoint(op.inputs):
+        if _hides_lookups(op, tainted):
             checks += _checks_inside(op, tainted, dtype, needs[op])
         for index, last in bounds:
             shape = index.shape[:-1] if isinstance(last, tuple) else index.shape
@@ -79,14 +88,31 @@ def _reads_codes(op: Op) -> bool:
     return math.prod(index.shape[:-1]) > max(places, default=math.inf)
 
 
-def _hides_lookups(op: Op) -> bool:
-    """Whether `op` is a custom rule with a look-up. A solver's own are left alone."""
-    return "call_jaxpr" in op.params and bool(op.contains & LOOKUPS) and "while" not in op.contains
+def _hides_lookups(op: Op, tainted: set[Var]) -> bool:
+    """Whether `op` may index by the data out of sight. A solver's look-ups are left alone."""
+    if (
+        op.name in BODIES
+        or op.contains & {"while", "iterative_solve"}
+        or tainted.isdisjoint(op.inputs)
+    ):
+        return False
+    if (
+        op.contains
+        or op.name in MANY_OPERANDS | SMOOTH | PIECEWISE
+        or op.name.startswith("scatter")
+    ):
+        return not op.contains.isdisjoint(LOOKUPS)
+    has_index = any(var in tainted and jnp.issubdtype(var.dtype, jnp.integer) for var in op.inputs)
+    return has_index and any(var.inexact and var.shape for var in op.inputs)
 
 
 def _checks_inside(op: Op, tainted: set[Var], dtype: np.dtype, needs: Conditions) -> list[Op]:
-    """Returns the checks of the function in a custom rule, as operations beside it."""
-    body = flatten(op.params["call_jaxpr"], dtype)
+    """Returns the checks of the function that `op` calls, as operations beside it."""
+    if (body := body_of_call(op, dtype)) is None:
+        raise ModelError(
+            f"The data reach {op.name}, an operation that may use them as an index, and whose "
+            "range cannot be checked. Write the look-up as a[i], outside that operation."
+        )
     data = [var for var, given in zip(body.inputs, op.inputs, strict=True) if given in tainted]
     body, ops = check_indices(body, data, body.inputs, dtype), list[Op]()
     need = tuple(c for c in needs if not c.predicate.shape)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from fisherjax.core.runtime.settings import lenient
-from fisherjax.core.tracing.jaxprs import flatten
+from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.primitives import SPREADS
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.reversal import moves

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.tracing.branches import guard
-from fisherjax.core.tracing.jaxprs import rewrite_bodies
+from fisherjax.core.tracing.jaxprs.flatten import rewrite_bodies
+from fisherjax.core.tracing.jaxprs.hidden_bands import with_hidden_bands
 from fisherjax.core.tracing.likelihood import is_root_of_square
 from fisherjax.core.tracing.primitives import POLES, SUMS
 from fisherjax.core.tracing.program import Op, Program, Var
@@ -20,9 +21,9 @@ from fisherjax.core.tracing.rewrites.constant_terms import hold_constant_terms
 from fisherjax.core.tracing.rewrites.indices import check_indices, from_data
 from fisherjax.core.tracing.rewrites.mixtures import with_zero_weights
 from fisherjax.core.tracing.rewrites.rules import RULES
-from fisherjax.core.tracing.rewrites.single_precision import decide_narrowly, narrow_values
+from fisherjax.core.tracing.rewrites.single_precision import decide_narrowly
 from fisherjax.core.tracing.rewrites.spectra import with_traces
-from fisherjax.core.tracing.special_cases import bands, with_hidden_bands
+from fisherjax.core.tracing.special_cases import bands
 
 _ARITHMETIC: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b, _: a + b,
@@ -47,14 +48,11 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     """Returns the function with the corrections in docs/errors.md, in its loops too."""
     arrays = (var for var in program.inputs if var.shape and var.inexact)
     wide = {*roles.parameters, *roles.data, *arrays} - roles.narrow.keys()
-    program = decide_narrowly(program, roles.narrow, wide)
+    program, narrow = decide_narrowly(program, roles.narrow, wide)
     moving, tainted = program.downstream(roles.parameters), from_data(program, roles.data)
     # A gradient in the design reaches the other inputs of a loop.
     active = program.active(program.inputs if in_loop else roles.parameters)
-    narrow, infinite = (
-        narrow_values(program, roles.narrow, wide),
-        program.downstream(roles.infinite),
-    )
+    infinite = program.downstream(roles.infinite)
     residuals = moving & tainted
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 

@@ -15,6 +15,8 @@ import numpy as np
 from fisherjax.core.tracing.primitives import COMPARISONS
 from fisherjax.core.tracing.program import Op, Program, Var
 
+type Widths = Mapping[Var, np.dtype]  # the types of floats before they were widened
+
 _STEPS = COMPARISONS | {"floor", "ceil", "round", "sign", "rem"}
 
 
@@ -29,11 +31,9 @@ def has_steps(program: Program, columns: Iterable[Var]) -> bool:
     return any(_is_step(op) and not reached.isdisjoint(op.inputs) for op in program.ops)
 
 
-def narrow_values(
-    program: Program, columns: Mapping[Var, np.dtype], others: set[Var]
-) -> dict[Var, np.dtype]:
-    """Returns the type of each float that follows from narrow `columns`, and none of `others`."""
-    found, wide = dict(columns), program.downstream(others, lambda _, var: var.inexact)
+def _narrow_values(program: Program, columns: Widths, wide: set[Var]) -> Widths:
+    """Returns the type of each float that follows from narrow `columns`, and is not `wide`."""
+    found = dict(columns)
     for op in program.ops:
         if kinds := [found[var] for var in op.inputs if var in found]:
             floats = (var for var in op.outputs if var.dtype.kind == "f" and var not in wide)
@@ -41,15 +41,16 @@ def narrow_values(
     return found
 
 
-def decide_narrowly(program: Program, columns: Mapping[Var, np.dtype], others: set[Var]) -> Program:
+def decide_narrowly(program: Program, columns: Widths, others: set[Var]) -> tuple[Program, Widths]:
     """Returns the function in which each step of narrow `columns` is taken in their own type.
 
+    With it come the types of all narrow values.
     `others` are the floats that are wide in their own right: parameters, columns and arrays.
     """
     if not columns:
-        return program
-    narrow = narrow_values(program, columns, others)
+        return program, {}
     wide = program.downstream(others, lambda _, var: var.inexact)
+    narrow = _narrow_values(program, columns, wide)
     ops: list[Op] = []
     copies: dict[tuple[Var, np.dtype], Var] = {}
 
@@ -74,7 +75,7 @@ def decide_narrowly(program: Program, columns: Mapping[Var, np.dtype], others: s
         if _is_step(op) and not op.contains and kinds and wide.isdisjoint(op.inputs):
             op = replace(op, inputs=tuple(rounded(v, jnp.result_type(*kinds)) for v in op.inputs))
         ops.append(op)
-    return replace(program, ops=tuple(ops))
+    return replace(program, ops=tuple(ops)), narrow
 
 
 def _round(dtype: np.dtype, value: Any) -> list[jax.Array]:

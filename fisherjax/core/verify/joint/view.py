@@ -32,7 +32,7 @@ def joint_view(problem: Problem) -> Problem | None:
 
     data, weights = problem.rows.columns
     theta, *types = (jax.ShapeDtypeStruct(v.shape, v.dtype) for v in (problem.theta, *data))
-    joint, consts = trace(terms, theta, types, len(likelihood.responses), [program], sources=None)
+    joint, consts = trace(terms, theta, types, len(likelihood.responses), [program], origins=None)
     columns, labels = [data[i][None] for i in joint.read], problem.rows.labels
     weights = None if weights is None else weights[None]
     rows = Rows(columns, weights, 1, tuple(labels[i] for i in joint.read))

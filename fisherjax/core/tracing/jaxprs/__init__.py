@@ -1,0 +1,1 @@
+"""The only code that reads jaxprs. Everything else works on a `Program`."""
