@@ -84,7 +84,7 @@ class DivergenceWarning(SingularWarning):
 
 
 def warn(message: str, kind: type[Warning]) -> None:
-    """The warning belongs to the first caller outside this package."""
+    """Warns on behalf of the first caller outside this package."""
     level, frame = 1, inspect.currentframe()
     while frame and _PACKAGE in Path(frame.f_code.co_filename).parents:
         level, frame = level + 1, frame.f_back
@@ -106,18 +106,18 @@ def only_a_total(purpose: str) -> ModelError:
 
 
 def listing(items: Sequence[object] | np.ndarray, most: int = 6) -> str:
-    """The first few items, and a count of the rest."""
+    """Returns the first few items, and a count of the rest."""
     shown = ", ".join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def name_rows(rows: np.ndarray, noun: str = "row") -> str:
-    """Positions as a phrase: `row 3`, or `rows 3, 8`."""
+    """Returns positions as a phrase: `row 3`, or `rows 3, 8`."""
     return f"{noun}{'s' if len(rows) > 1 else ''} {listing(rows)}"
 
 
 def is_from_callback(error: Exception) -> bool:
-    """Which is how a solver says, from compiled code, that it gave up."""
+    """Whether `error` is a solver's way to say, from compiled code, that it gave up."""
     return "callback" in str(error).lower()
 
 

@@ -95,7 +95,7 @@ def test_whose_code_an_equation_comes_from():
     [
         (special.logsumexp, internals.LOGSUMEXP),
         (jnp.i0, internals.I0),
-        (special.i1, internals.I1),
+        (special.i1, "i1"),
     ],
 )
 def test_the_names_of_special_functions(f, name):

@@ -19,6 +19,7 @@ from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import Model
 
 _CHECKED = 32  # rows in a check, always as many so that it compiles once
+_DRAWS = 10_000  # for each point of a simulated model
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class Source:
     absent: np.ndarray  # the parameters that cancel out
 
     def roots(self, points: np.ndarray) -> np.ndarray:
-        """(draws, points, rank, p)."""
+        """Returns the roots of the information, shaped (draws, points, rank, p)."""
         return self._roots(points)[0]
 
     def _roots(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -60,7 +61,7 @@ class Source:
         )
 
     def checked(self, points: np.ndarray) -> tuple["Source", np.ndarray]:
-        """The roots, after the slower checks of `expected` on the points that matter most."""
+        """Returns the source and its roots, after the checks of `expected` on some points."""
         K, p = self.draws.thetas.shape
         remedy = "Pass fewer candidates or fewer draws."
         require_room(K * len(points) * self.rowwise.rank, p, np.dtype(float), 4, remedy)
@@ -76,7 +77,7 @@ class Source:
         return (replace(self, absent=absent), A * ~absent) if absent.any() else (self, A)
 
     def confirm(self, points: np.ndarray) -> None:
-        """The slower checks, on a design, if its derivatives may be wrong."""
+        """Raises if the derivatives at a design's points are doubtful, and fail those checks."""
         doubtful = self._roots(points)[1]
         if doubtful.any():
             k = int(np.argmax(doubtful.any(axis=1)))
@@ -91,7 +92,7 @@ class Source:
             self._explain(k, points[error.rows])
 
     def _explain(self, k: int, points: np.ndarray) -> NoReturn:
-        """Raise what `expected` raises at these points."""
+        """Raises what `expected` raises at these points."""
         space, joint = self.space, self.model.is_joint
         where = [] if self.draws.single else [f"draw {k}"]
         x, weights = space.x(points[:1]), None
@@ -114,14 +115,14 @@ class Source:
         )
 
     def with_errors(self, points: np.ndarray, weights: np.ndarray) -> Fisher | None:
-        """A simulated design's information with its `mc_error`, if one call can give it."""
+        """Returns a simulated design's information with its `mc_error`, if one call can give it."""
         if not self.draws.single or self.model.is_joint:
             return None
         x = self.space.x(points)
         return expected(self.model, self.draws.params(0), x, weights=weights, **self.simulation)
 
     def redrawn(self) -> "Source":
-        """A simulated model with other random numbers."""
+        """Returns a simulated model with other random numbers."""
         key, count = jax.random.fold_in(self.simulation["key"], 1), self.simulation["draws"]
         return replace(
             as_source(self.model, self.draws, self.space, key, count), absent=self.absent
@@ -132,11 +133,13 @@ class Source:
         return replace(self, draws=draws)
 
 
-def as_source(model: Model, draws: Draws, space: Space, key: Any, samples: int | None) -> Source:
+def as_source(
+    model: Model, draws: Draws, space: Space, key: jax.Array, samples: int | None
+) -> Source:
     given, data = gather(model, draws.params(0), None, None, None, None), space.data
     if given.joint:
         data = data.holding([leaf[0] for leaf in data.arrays])
-    simulation = {"key": key, "draws": 10_000 if samples is None else samples}
+    simulation = {"key": key, "draws": _DRAWS if samples is None else samples}
     expectation = expectation_of(model, replace(given, data=data), **simulation)
     rowwise = Rowwise(expectation, many=len(draws.thetas) > 1)
     if rowwise.is_traced:

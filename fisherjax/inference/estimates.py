@@ -29,7 +29,7 @@ type Transform = Callable[[Any], Any] | None
 
 
 def quantile(level: float) -> float:
-    """How many standard errors a two-sided interval reaches."""
+    """Returns how many standard errors a two-sided interval reaches."""
     if not isinstance(level, Real) or not 0 < level < 1:
         raise InferenceError(f"level must lie between 0 and 1, as 0.95 does, but got {level!r}.")
     return -NormalDist().inv_cdf((1 - level) / 2)
@@ -41,7 +41,7 @@ def wald(values: Array, stderr: Array, level: float) -> Array:
 
 
 def mapped(ends: Array, transform: Transform) -> jax.Array:
-    """The ends of intervals under a monotone function, with the lower one first."""
+    """Returns the ends of intervals under a monotone function, with the lower one first."""
     if transform is None:
         return jax.device_put(ends)
     ends = jnp.asarray(
@@ -58,7 +58,7 @@ class Estimates(ABC):
 
     @abstractmethod
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
-        """The values, their errors or NaN, and the lines that go above and below their table."""
+        """Returns the values, their errors or NaN, and the lines above and below their table."""
 
     def summary(self, level: float = 0.95, transform: Transform = None) -> Summary:
         """A table to print, or to show in a notebook, with Wald tests against 0 and intervals.

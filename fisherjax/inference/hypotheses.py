@@ -24,6 +24,10 @@ from fisherjax.inference.fitting.responses import are_among, are_paired_alike, s
 from fisherjax.inference.result import Fit
 from fisherjax.information.observed import information
 
+_CONSISTENT = 1e-6  # the share of a gap that may lie outside the span of its restrictions
+_SAME_COUNT = 1e-6  # the relative difference between two totals of the same weights
+_SAME_SUM = 1e-5  # and between the sums of |y| in two pickles of version 0.2.0
+
 
 @lenient_methods
 @jax.tree_util.register_dataclass
@@ -60,7 +64,7 @@ def chi_squared(name: str, statistic: Any, df: Any, ok: Any = True) -> ChiSquare
 
 
 def require(ok: Any, message: str) -> Any:
-    """`ok`, which must hold if it is one known value. Otherwise the caller gives NaN."""
+    """Returns `ok`, which must hold if it is one known value. Otherwise the caller gives NaN."""
     if not is_traced(ok) and not np.ndim(ok) and not ok:
         raise InferenceError(message)
     return ok
@@ -78,7 +82,7 @@ def require_fit(result: Fit) -> Fit:
 
 
 def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Any) -> ChiSquared:
-    """gapᵀ V⁻¹ gap, where V must have rank `df`."""
+    """Returns the test of gapᵀ V⁻¹ gap, where V must have rank `df`."""
     inverse = invert(V)
     ok = ok & require(
         ~inverse.indefinite & (inverse.rank >= df),
@@ -120,7 +124,7 @@ def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiS
     own = invert(J @ result._inverse(warn=False).generalised @ J.mT)
     stray = xp.linalg.norm((own.projector @ (own.scale * gap)[..., None])[..., 0], axis=-1)
     ok &= require(
-        (own.rank > 0) & (stray <= 1e-6 * (1 + xp.linalg.norm(own.scale * gap, axis=-1))),
+        (own.rank > 0) & (stray <= _CONSISTENT * (1 + xp.linalg.norm(own.scale * gap, axis=-1))),
         "These restrictions contradict each other, or do not depend on the free parameters.",
     )
     return _quadratic(f"Wald test ({about.label})", gap, V, own.rank, ok)
@@ -153,7 +157,7 @@ def _have_same_responses(full: Fit, restricted: Fit) -> Any:
     )
     if sums := sum(np.ndim(each) == np.ndim(count) for each in (a, b)):
         # A pickle of version 0.2.0 can be compared only with another.
-        return require(~(abs(a - b) > 1e-5 * a), different) if sums == 2 else np.True_
+        return require(~(abs(a - b) > _SAME_SUM * a), different) if sums == 2 else np.True_
     in_any_order, in_order = are_among(b, a, count)
     ok = require(in_any_order, different)
     if is_traced(in_order) or np.ndim(in_order) or in_order:
@@ -184,7 +188,7 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
         summed_rows(fit._solution.task.problem) for fit in (full, restricted) if fit._solution
     }
     ok &= require(
-        (abs(a.count - b.count) <= 1e-6 * a.count) & (len(summed - {None}) <= 1),
+        (abs(a.count - b.count) <= _SAME_COUNT * a.count) & (len(summed - {None}) <= 1),
         "The two fits have different numbers of observations. Fit both to the same rows.",
     )
     ok &= _have_same_responses(full, restricted)

@@ -11,6 +11,8 @@ from fisherjax.inference.factored import Factored
 from fisherjax.inference.fitting.divergence import moves_along
 from fisherjax.matrix.delta import undetermined
 
+_ROUNDINGS = 10  # of the terms of a sandwich, within which its variance is not above 0
+
 
 class Numbers(NamedTuple):
     """Vectors and matrices are in the free parameters, but for `values`. Batch axes lead."""
@@ -81,7 +83,7 @@ class Numbers(NamedTuple):
             return Factored(J, inner, unknown, unusable), unknown & False
         xp, meat = namespace((V, self.meat)), self.without_held(self.meat, 0)
         found, size = Factored(V, meat, unknown, unusable), xp.abs(V)
-        rounding = 10 * np.finfo(V.dtype).eps * (size @ xp.abs(meat) * size).sum(axis=-1)
+        rounding = _ROUNDINGS * np.finfo(V.dtype).eps * (size @ xp.abs(meat) * size).sum(axis=-1)
         moves = (V != 0).any(axis=-1)
         negative = (found.finite_variances() <= rounding) & moves & ~unknown & ~on_bound
         return found._replace(unusable=unusable | negative), negative

@@ -253,7 +253,7 @@ class Fit(Estimates):
         return nan_unless(not self._about.sampled, value)
 
     def _inverse(self, warn: bool = True) -> Inverse:
-        """Of the bread."""
+        """Returns the inverse of the bread."""
         if self._solution and self._solution.refusal and self._cov.uses_hessian:
             raise self._solution.refusal
         bread, onset = self._numbers.without_held(self._numbers.bread, 1), self._numbers.onset
@@ -267,7 +267,7 @@ class Fit(Estimates):
     def _covariance(
         self, J: Array | None = None, warn: bool = True, depends: Any = None
     ) -> Factored:
-        """Of the free parameters, or of the functions of them that have the Jacobian `J`."""
+        """Returns that of the free parameters, or of functions of them with the Jacobian `J`."""
         inverse = self._inverse(warn and J is None)
         V, negative = self._numbers.covariance(inverse, self._local, J, depends)
         if self._is_single and not is_traced(V) and negative.any():
@@ -299,7 +299,7 @@ class Fit(Estimates):
         return ~held.any(axis=-1)
 
     def _require_likelihood(self, purpose: str) -> None:
-        """Whatever rests on differences of the log-likelihood ignores a robust covariance."""
+        """Refuses a robust covariance, which differences of the log-likelihood would ignore."""
         if self._numbers.meat is not None:
             trust = (
                 "" if self._about.sampled else " If the model is right, use .with_cov('observed')."

@@ -1,7 +1,6 @@
 """White's information-matrix test of the model as a whole."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,23 @@ from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Pass, counted
 from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.linalg.inverse import invert
-from fisherjax.core.runtime.arrays import PyTree, frozen, host_or_traced, is_traced, namespace
+from fisherjax.core.runtime.arrays import (
+    Array,
+    PyTree,
+    frozen,
+    host_or_traced,
+    is_traced,
+    namespace,
+)
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.joint.contributions import require_whole_parts
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
 from fisherjax.inference.result import Fit
+
+_NULL = 1e-3  # over p: an eigenvalue of the scaled inverse that belongs to a redundancy
+_RANK = 0.75  # a relative eigenvalue of the indicators, as a power of epsilon, that is rounding
+_NUMBERS, _MOST_ROWS = 1 << 21, 1016  # in a chunk
 
 
 @lenient
@@ -54,14 +64,14 @@ def information_test(result: Fit) -> ChiSquared:
     observed = frozen(solution.observed) / result._numbers.count
     xp, inverse = namespace(observed), invert(observed)
     sizes, axes = eigh(frozen(inverse.pseudo))
-    root = inverse.scale[:, None] * axes * xp.sqrt(xp.where(sizes > 1e-3 / p, sizes, 0))
+    root = inverse.scale[:, None] * axes * xp.sqrt(xp.where(sizes > _NULL / p, sizes, 0))
     sums = problem.rows.fold(
         Indicators(problem.likelihood, 2, is_traced(problem.rows.weights)),
         (problem.arguments(), root),
     )
     gram, total = host_or_traced(sums)
     values, vectors = eigh(frozen(gram))
-    kept = values > np.finfo(gram.dtype).eps ** 0.75 * values[-1]
+    kept = values > np.finfo(gram.dtype).eps ** _RANK * values[-1]
     # The regression's coefficients are at an optimum, so they need no derivative.
     slopes = vectors @ (frozen(total) @ vectors / namespace(gram).where(kept, values, np.inf))
     statistic = slopes @ (2 * total - gram @ slopes)
@@ -80,7 +90,7 @@ class Indicators(Pass):
 
     def chunk_rows(self, alone: bool) -> int:
         p = self.likelihood.theta.size
-        return int(np.clip((1 << 21) // (p * (p + self.cut.width)), 1, 1016))
+        return int(np.clip(_NUMBERS // (p * (p + self.cut.width)), 1, _MOST_ROWS))
 
     def start(self, arguments: PyTree) -> PyTree:
         k = (p := self.likelihood.theta.size) * (p + 3) // 2
@@ -93,7 +103,7 @@ class Indicators(Pass):
         first = jax.jacrev if modes.reverse and not (vector and modes.forward) else jax.jacfwd
         second = jax.jacrev if modes.reverse_again else jax.jacfwd
 
-        def indicators(row: list[Any]) -> jax.Array:
+        def indicators(row: list[Array]) -> jax.Array:
             f = self.likelihood.near(theta, row, consts)
             score = first(lambda u: f(theta + root @ u))
             H, s = second(lambda u: (score(u),) * 2, has_aux=True)(jnp.zeros_like(theta))

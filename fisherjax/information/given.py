@@ -70,7 +70,7 @@ class Given:
         repairs: bool = True,
         drawn: bool = False,
     ) -> Problem:
-        """Trace `fn(params, y, *x)`. With `unseen`, y is a list of such values, and has no rows.
+        """Returns the problem of `fn(params, y, *x)`. With `unseen`, y is a list of such values.
 
         They are `drawn` by a sampler, or else lie in a support.
         """
@@ -113,7 +113,7 @@ class Given:
     def trace_outputs(
         self, fn: Callable[..., PyTree], owners: Sequence[Any], **options: Any
     ) -> Problem:
-        """As `trace`, for a function that returns a pytree: the problem's `outputs`."""
+        """Returns the problem of a function whose result is a pytree: its `outputs`."""
         structures = []
 
         def flat(*arguments: PyTree) -> tuple[jax.Array, ...]:
@@ -127,7 +127,7 @@ class Given:
 def gather(
     model: Model, params: PyTree, y: PyTree, x: PyTree, weights: Any, dtype: DTypeLike | None
 ) -> Given:
-    """Without any data there is one row. A joint model's weights are left to its trace.
+    """Returns the checked arguments. A joint model's weights are left to its trace.
 
     A stream in place of `x` is read without its responses.
     """
@@ -154,7 +154,7 @@ def gather(
 def bind(
     model: ModelLike, params: PyTree, y: PyTree, x: PyTree, weights: Any, dtype: DTypeLike | None
 ) -> Problem:
-    """The problem of data that were observed."""
+    """Returns the problem of data that were observed."""
     model = as_model(model)
     return bind_given(model, gather(model, params, y, x, weights, dtype), weights)
 

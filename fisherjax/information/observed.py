@@ -118,7 +118,7 @@ def _fisher(problem: Problem, order: int) -> Fisher:
 
 
 def information(problem: Problem, order: int) -> jax.Array:
-    """The checked sum of outer products of scores if `order` is 1, and of minus Hessians if 2."""
+    """Returns the verified Σ w s sᵀ if `order` is 1, and -Σ w H if it is 2."""
     if order == 1:
         problem.require_observations("outer products of scores")
     problem.require_room()

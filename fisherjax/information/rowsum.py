@@ -17,7 +17,7 @@ from fisherjax.information.given import Given
 
 
 def row_sum(fn: Callable[..., Any], given: Given, owners: Sequence[Any]) -> jax.Array:
-    """Σ w fn(params, *x). A direct call refuses a NaN."""
+    """Returns Σ w fn(params, *x). A direct call refuses a NaN."""
     problem = given.trace(lambda params, _, *x: fn(params, *x), owners)
     total = problem.fold(_Sum(problem.likelihood, 1, is_traced(given.weights)))
     if not is_traced(total) and np.isnan(total):
@@ -33,10 +33,8 @@ class _Sum(Pass):
         return jnp.zeros((), self.dtype)
 
     def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
-        (theta, consts, _), (data, weights) = (
-            arguments,
-            counted(self, arguments, chunk, self.traced_weights),
-        )
+        theta, consts, _ = arguments
+        data, weights = counted(self, arguments, chunk, self.traced_weights)
         run = self.likelihood.reversible(self.likelihood.program)
         values = jax.vmap(lambda row: run(theta, *row, *consts)[0], axis_size=len(weights))(data)
         values = jnp.where((weights == 0) & jnp.isinf(values), 0, values)

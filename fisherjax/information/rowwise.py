@@ -14,7 +14,7 @@ import numpy as np
 from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.linalg.inverse import square_root
-from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.tracing.modes import REFUSALS_OF_JAX
 from fisherjax.errors import DerivativeError, is_own_assertion
@@ -42,14 +42,14 @@ class _Tile:
     job: SeamPass | Simulation
     rows: int
 
-    def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Any]) -> RowInformation:
+    def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Array]) -> RowInformation:
         closed_over, extra = fixed  # and theta is its own `Problem.anchor`
         return self.job.each_row(Point(theta, [*closed_over, theta], data, self.rows), extra)
 
-    def slope(self, theta: Any, fixed: PyTree, data: list[Any], U: Any, shares: Any) -> Any:
-        """The gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
+    def slope(self, theta: Array, fixed: PyTree, data: list[Array], U: Any, shares: Any) -> Any:
+        """Returns the gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
 
-        def sensitivity(data: list[Any]) -> jax.Array:
+        def sensitivity(data: list[Array]) -> jax.Array:
             J, F, *_ = self(theta, fixed, data)
             left = right = J @ U
             if F is not None:
@@ -62,7 +62,7 @@ class _Tile:
 
 @jit(0, 1)
 def _run(tile: _Tile, slope: bool, count: Any, fixed: PyTree, tiles: PyTree) -> PyTree:
-    """For the first `count` of `tiles`."""
+    """Returns the results of the first `count` of `tiles`, and zeros for the rest."""
     each = jax.jit(tile.slope if slope else tile.__call__)  # so that it is traced once
 
     def one(i: Any) -> PyTree:
@@ -77,9 +77,9 @@ def _run(tile: _Tile, slope: bool, count: Any, fixed: PyTree, tiles: PyTree) -> 
     return jax.lax.fori_loop(0, count, step, start)
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _without_slope(tile: _Tile) -> list[bool]:
-    """A place to remember that JAX has no derivative in the rows."""
+    """Returns a place to remember that JAX has no derivative in the rows."""
     return []
 
 
@@ -119,7 +119,7 @@ class Rowwise:
     def slopes(
         self, thetas: np.ndarray, leaves: list[Any], U: np.ndarray, shares: np.ndarray
     ) -> list[np.ndarray] | None:
-        """The gradient in `leaves` of `_Tile.slope`'s sum over thetas, or None if it has none."""
+        """Returns the gradient in `leaves` of `_Tile.slope` over all thetas, if it has one."""
         if self.simulated or _without_slope(self._tile):
             return None
         try:
@@ -142,7 +142,7 @@ class Rowwise:
         return (np.diagonal(checked) == 0) & (np.diagonal(matrix) > 0)
 
     def _map(self, slope: bool, thetas: np.ndarray, leaves: list[Any], *more: np.ndarray) -> Any:
-        """The results of a tile, with the leading axes (thetas, rows). `more` go with `thetas`."""
+        """Returns the tiles' results, with leading axes (thetas, rows). `more` go with `thetas`."""
         n, rows, capacity = len(leaves[0]), self._tile.rows, self._capacity
         blocks = -(-n // rows)
         count, results = len(thetas) * blocks, []

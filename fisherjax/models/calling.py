@@ -15,7 +15,7 @@ _INTEGERS = "An integer in params becomes a float parameter: close over one that
 
 
 def attempt(role: str, usage: str, fn: Callable[..., Any], *arguments: PyTree) -> Any:
-    """`fn(*arguments)`, with advice attached to whatever goes wrong in it."""
+    """Returns `fn(*arguments)`, with advice attached to whatever goes wrong in it."""
     try:
         return fn(*arguments)
     except FisherError:
@@ -40,7 +40,7 @@ def numbers(role: str, value: object) -> jax.Array:
 
 
 def call(fn: Callable[..., Any], params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
-    """The value of a log-likelihood."""
+    """Returns the value of a log-likelihood."""
     usage = signature("loglik", "params, y", x)
     value = numbers("log-likelihood", attempt("log-likelihood", usage, fn, params, y, *x))
     if jnp.iscomplexobj(value):

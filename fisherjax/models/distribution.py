@@ -115,7 +115,7 @@ def _sample(fn: Callable[..., Any], key: jax.Array, params: PyTree, *x: PyTree) 
 
 
 def _entrywise(d: Any) -> Any:
-    """The batch of distributions inside an `Independent`."""
+    """Returns the batch of distributions inside an `Independent`."""
     while type(d).__name__ == "Independent":
         d = d.base_dist if hasattr(d, "base_dist") else d.distribution
     return d

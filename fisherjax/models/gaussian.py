@@ -20,6 +20,7 @@ from fisherjax.models.model import Model
 from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 
 _PER_ROW = "Noise describes one row. Put per-row noise in x, and pass a function that reads it."
+_SYMMETRIC = 1e-5  # the asymmetry that rounding may leave in a correlation
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Parts:
     correlated: bool
 
     def __call__(self, params: PyTree, *x: PyTree) -> tuple[jax.Array, Noise]:
-        """One row's mean, and the noise on `as_real` of it."""
+        """Returns one row's mean, and the noise on `as_real` of it."""
         mean, noise = _evaluate("mean", self.mean, params, x), self.noise
         if callable(noise):
             noise = _evaluate("cov" if self.correlated else "sigma", noise, params, x)
@@ -87,12 +88,12 @@ def gaussian(mean: Callable[..., Any], sigma: Any = None, cov: Any = None) -> Ga
 
 
 def as_real(value: jax.Array) -> jax.Array:
-    """A complex value as its two parts, on a new last axis."""
+    """Returns a complex value as its two parts, on a new last axis."""
     return jnp.stack([value.real, value.imag], axis=-1) if jnp.iscomplexobj(value) else value
 
 
 def cross_entropy(true: tuple[jax.Array, Noise], model: tuple[jax.Array, Noise]) -> jax.Array:
-    """-E[log p] under the `true` mean and noise, for the density p with those of `model`."""
+    """Returns -E[log p] under the `true` mean and noise, where p has those of `model`."""
     (true_mean, true_noise), (mean, noise) = true, model
     gap = as_real(true_mean - mean)
     diagonal = isinstance(noise, Uncorrelated) and isinstance(true_noise, Uncorrelated)
@@ -151,7 +152,7 @@ def _uncorrelated(mean: jax.Array, sigma: jax.Array) -> Uncorrelated:
 
 
 def _for_parts(mean: jax.Array, matrix: Any, share: float) -> jax.Array:
-    """A covariance or its factor, for `as_real(mean)`. Two parts divide it by `share`."""
+    """Returns a covariance or its factor, for `as_real(mean)`. Two parts divide it by `share`."""
     if mean.ndim > 1 or len(matrix) != mean.size:
         raise ModelError(
             f"cov has shape {matrix.shape}, but the mean {mean.shape}. It needs a vector mean with "
@@ -178,11 +179,11 @@ def _square(cov: Array) -> Array:
 
 def _is_symmetric(cov: Any) -> Any:
     scale = abs(cov.diagonal()) ** 0.5
-    return (abs(cov - cov.conj().T) <= 1e-5 * scale[:, None] * scale).all()
+    return (abs(cov - cov.conj().T) <= _SYMMETRIC * scale[:, None] * scale).all()
 
 
 def _cholesky(cov: Array) -> jax.Array:
-    """NaN unless `cov` is symmetric and positive definite."""
+    """Returns the factor, or NaN unless `cov` is symmetric and positive definite."""
     symmetric = _is_symmetric(jax.lax.stop_gradient(cov))
     return jnp.linalg.cholesky(cov) + jnp.where(symmetric, 0, jnp.nan)
 

@@ -62,11 +62,11 @@ class Model:
         return require_support(attempt("support", usage, self.support, *x))
 
     def terms(self, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
-        """What `loglik` returns: one term for each entry of an independent `y`."""
+        """Returns what `loglik` returns: one term for each entry of an independent `y`."""
         return call(self.loglik, params, y, *x)
 
     def value(self, params: PyTree, y: PyTree, *x: PyTree) -> jax.Array:
-        """The log-likelihood of one row."""
+        """Returns the log-likelihood of one row."""
         terms = self.terms(params, y, *x)
         if terms.size == 1 or not ((s := self.support_at(params, *x)) and s.entrywise):
             return one_value(terms)

@@ -32,7 +32,7 @@ class Uncorrelated:
         return terms.sum() * (size // terms.size)
 
     def trace_root(self, change: jax.Array, size: int) -> jax.Array:
-        """An array whose sum of squares is ½ tr (C⁻¹ dC)², when the precision moves by `change`."""
+        """Returns an array whose squares sum to ½ tr (C⁻¹ dC)², for a `change` in the precision."""
         share = change / jnp.where(self._kept, self.precision, jnp.inf)
         return math.sqrt(2 * size / share.size) * share
 
@@ -56,7 +56,7 @@ class Correlated:
         return -jnp.log(jnp.diagonal(self.factor) * math.sqrt(2 * math.pi)).sum()
 
     def trace_root(self, change: jax.Array, size: int) -> jax.Array:
-        """Likewise, when the covariance moves by `change`."""
+        """Returns such an array for a `change` in the covariance."""
         half = solve_triangular(self.factor, change, lower=True)
         return solve_triangular(self.factor, half.T, lower=True) / math.sqrt(2)
 

@@ -116,7 +116,7 @@ def _bind(
 
 
 def _chunks(problem: Problem, form: Form) -> Chunks:
-    """Rows of weight 0 may hold anything, so a real row takes their place, and that of padding."""
+    """Returns the rows in chunks. A real row replaces padding, and those of weight 0."""
     (data, weights), n, body = problem.rows.columns, problem.rows.n, form.body
     if shards := shards_of(data):  # XLA divides the work over automatic axes, but not explicit ones
         data = [shards.spread(leaf) if isinstance(leaf, jax.Array) else leaf for leaf in data]

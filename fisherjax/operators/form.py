@@ -65,6 +65,6 @@ class Form:
         )
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def form_of(body: Likelihood, job: SeamPass | None) -> Form:
     return Form(body, job)

@@ -1,5 +1,6 @@
 """Products with the information, from a model that is linearised once."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from fisherjax.core.engine.line import Line
 from fisherjax.core.engine.passes import Flags
 from fisherjax.core.inputs.data import valid_weights
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.information.expectation.job import Point, tested
@@ -19,9 +20,9 @@ from fisherjax.operators.form import Form
 class Chunks(NamedTuple):
     """The point at which the information is taken. Rows have the leading axes (chunks, rows)."""
 
-    theta: Any
-    consts: list[Any]
-    data: list[Any]
+    theta: Array
+    consts: list[Array]
+    data: list[Array]
     weights: Any
 
 
@@ -33,7 +34,9 @@ class Linearised(NamedTuple):
     flags: Flags
 
 
-def outputs(form: Form, pieces: list[Any], consts: list[Any], data: list[Any], n: int) -> list[Any]:
+def outputs(
+    form: Form, pieces: list[Any], consts: list[Array], data: list[Array], n: int
+) -> list[Any]:
     run = form.body.reversible(form.program)
     return jax.vmap(lambda row: run(*pieces, *row, *consts), axis_size=n)(data)
 
@@ -69,12 +72,12 @@ def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> 
     return Linearised(push, F, flags.including(~valid_weights(weights)))
 
 
-def _first(f: Any, pieces: list[jax.Array]) -> list[jax.Array]:
+def _first(f: Callable[..., Any], pieces: list[jax.Array]) -> list[jax.Array]:
     return f(pieces)[0]
 
 
 def _linearize(run: Any, pieces: list[jax.Array], forward: bool) -> tuple[Any, Any]:
-    """The tangents of the outputs that move, as a function of those of the pieces; all outputs."""
+    """Returns the map from tangents of the pieces to those of the outputs; and the outputs."""
     if forward:
         _, tangent, values = jax.linearize(run, *pieces, has_aux=True)
         return lambda steps: tangent(*steps), values
@@ -90,8 +93,8 @@ def times(found: Linearised, pieces: list[jax.Array]) -> list[jax.Array]:
     return jax.linear_transpose(found.push, pieces)((F * blocks).sum(-1).reshape(pushed.shape))[0]
 
 
-def over_chunks(f: Any, at: Chunks) -> PyTree:
-    """Σ f(point, weights)."""
+def over_chunks(f: Callable[..., Any], at: Chunks) -> PyTree:
+    """Returns Σ f(point, weights)."""
 
     def term(chunk: tuple[list[Any], Any]) -> PyTree:
         return f(Point(at.theta, at.consts, chunk[0], len(chunk[1])), chunk[1])
@@ -107,7 +110,7 @@ def over_chunks(f: Any, at: Chunks) -> PyTree:
 
 @jit(0, 1)
 def prepare(form: Form, observed: bool, at: Chunks) -> tuple[Linearised | None, Flags]:
-    """The linearisation, if one chunk holds it. It is tried on one vector, to show any NaN."""
+    """Returns the linearisation if one chunk holds it, and flags from a trial product."""
 
     def tried(point: Point, weights: jax.Array) -> tuple[Linearised | None, Flags]:
         found = linearised(form, observed, point, weights)

@@ -197,6 +197,6 @@ def _table(names: Sequence[str], values: Figures, noise: Figures, bound: np.ndar
 
 
 def _rounded(values: np.ndarray, errors: np.ndarray) -> list[float]:
-    """To the second digit of their errors."""
+    """Returns `values` rounded to the second digit of their errors."""
     pairs = zip(values.tolist(), errors.tolist(), strict=True)
     return [round(v, 1 - int(np.floor(np.log10(e)))) if 0 < e < np.inf else v for v, e in pairs]

@@ -13,6 +13,8 @@ from fisherjax.information.given import gather
 from fisherjax.matrix.table import table
 from fisherjax.models.model import ModelLike, as_model
 
+_ZERO = 1e-7  # a mean score, in standard deviations, that is printed as 0
+
 
 @dataclass(frozen=True, repr=False)
 class Check:
@@ -55,7 +57,7 @@ class Check:
         }
         measured = {name: v for name, v in columns.items() if v is not None}
         if self.variance is not None and self.mean_score is not None:
-            faint = np.abs(self.mean_score) < 1e-7 * np.sqrt(np.abs(self.variance))
+            faint = np.abs(self.mean_score) < _ZERO * np.sqrt(np.abs(self.variance))
             measured["mean score"] = np.where(faint, 0, self.mean_score)
         return "\n".join([*lines, table(self.names, measured)] if measured else lines)
 

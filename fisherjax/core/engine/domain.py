@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisherjax.core.tracing.finiteness import faultiness
 from fisherjax.core.tracing.jaxprs.flatten import rewrite_bodies
@@ -28,7 +29,7 @@ class _Edge(NamedTuple):
     end: Any  # a number, or another value
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def beyond_poles(likelihood: Likelihood) -> Program | None:
     """Returns a program with the same inputs, which gives True if the value rests on such a row."""
     program = likelihood.program
@@ -36,7 +37,7 @@ def beyond_poles(likelihood: Likelihood) -> Program | None:
     return None if marked is program else faultiness(marked, ())
 
 
-def _marked(program: Program, active: set[Var], from_y: set[Var], dtype: Any) -> Program:
+def _marked(program: Program, active: set[Var], from_y: set[Var], dtype: np.dtype) -> Program:
     """Returns `program` with NaN beyond these edges, or itself if it has none."""
     from_theta, ops, changed = program.downstream(active), [], False
 
@@ -110,7 +111,7 @@ def has_open_edges(likelihood: Likelihood) -> bool:
     return any(edge.var in likelihood.per_row for op in ops for edge in _edges(likelihood, op))
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def barrier(likelihood: Likelihood) -> Likelihood | None:
     """Returns Σ log(distance to an edge) as a function with the same inputs, if there are edges."""
     program = likelihood.program
@@ -119,15 +120,14 @@ def barrier(likelihood: Likelihood) -> Likelihood | None:
         return None
     operands = tuple(dict.fromkeys(v for edge in edges for v in edge if isinstance(v, Var)))
 
-    def run(*values: Any) -> list[jax.Array]:
+    def run(*values: Any) -> jax.Array:
         known: dict[Any, Any] = dict(zip(operands, values, strict=True))
         gaps = [known[var] - known.get(end, end) for var, end in edges]
         # A gap that is 0 or NaN here is so for any parameters, or is not used.
-        return [sum(jnp.log(jnp.where(abs(v) > 0, abs(v), 1)).sum() for v in gaps) * jnp.ones(())]
+        return sum(jnp.log(jnp.where(abs(v) > 0, abs(v), 1)).sum() for v in gaps) * jnp.ones(())
 
-    total = Op("summary", run, operands, (Var((), likelihood.theta.dtype),))
-    whole = Program(program.inputs, (*program.ops, total), total.outputs)
-    return replace(likelihood, program=whole.part(program.inputs, total.outputs), extras=())
+    whole = program.then("summary", run, operands, likelihood.theta.dtype)
+    return replace(likelihood, program=whole.part(program.inputs, whole.outputs), extras=())
 
 
 def _edges(likelihood: Likelihood, op: Op) -> list[_Edge]:

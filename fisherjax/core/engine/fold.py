@@ -31,6 +31,8 @@ from fisherjax.core.runtime.internals import is_outermost
 _BLOCK_BYTES = 4 << 20  # of data for each dispatch from the host
 _BRIEF = 1 << 18  # numbers, which take about a millisecond in code that is not optimised
 _STATE_BYTES = 96 << 20  # of running sums, over all lanes
+_MOST_CHUNKS, _MOST_STREAMED = 64, 256  # in one block
+_ALIGNMENT = 64  # rows. A block that starts at such a multiple can be read in place
 
 
 class Plan(NamedTuple):
@@ -41,7 +43,7 @@ class Plan(NamedTuple):
 
 
 def fold(job: Job, arguments: PyTree, rows: PyTree, n: int, plan: Plan | None = None) -> PyTree:
-    """Run `job` over the `n` rows of each array in `rows`.
+    """Returns the result of `job` over the `n` rows of each array in `rows`.
 
     Under the `plan` of a larger data set, it reuses that compiled code. The arrays must then hold a
     block or more, of which only the first `n` rows count.
@@ -85,7 +87,9 @@ def make_plan(job: Job, arguments: PyTree, rows: PyTree, n: int) -> Plan:
     if not (lanes := _count_lanes(job, arguments, rows, n)):
         return Plan()
     size = job.chunk_rows(alone=False)
-    chunks = max(1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), 64))
+    chunks = max(
+        1, min(_BLOCK_BYTES * n // (_bytes(rows) * size), n // (lanes * size), _MOST_CHUNKS)
+    )
     return Plan(lanes, size << (chunks.bit_length() - 1))
 
 
@@ -104,17 +108,15 @@ def _state_bytes(job: Job, arguments: PyTree) -> int:
 
 
 def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyTree:
-    """The fold on a CPU, with one thread and one run of rows for each core.
+    """Returns the fold on a CPU, with one thread and one run of rows for each core.
 
     XLA runs a loop of cache-sized steps on one core. Blocks of a fixed size also bound the copy
     that JAX makes of NumPy data, and serve any number of rows without compiling again.
     """
     lanes, length = plan
     states = [run.start(job, shared) for _ in range(lanes)]
-    # Edges at multiples of 64 rows keep a block aligned, so that JAX can read it in place.
-    edges = [
-        n * lane // lanes // 64 * 64 if n > 4096 else n * lane // lanes for lane in range(lanes)
-    ]
+    unit = _ALIGNMENT if n > _ALIGNMENT**2 else 1
+    edges = [n * lane // lanes // unit * unit for lane in range(lanes)]
     stop = threading.Event()
 
     def lane(state: PyTree, start: int, end: int) -> PyTree:
@@ -140,9 +142,11 @@ def _in_lanes(job: Job, shared: PyTree, rows: PyTree, n: int, plan: Plan) -> PyT
 
 
 def block_rows(job: Job, row_bytes: int) -> int:
-    """For a stream: whole chunks, and few transfers to an accelerator."""
+    """Returns the rows in a block of a stream: whole chunks, and few transfers to a GPU."""
     size = job.chunk_rows(alone=False)
-    return size * max(1, min(_BLOCK_BYTES * (1 if on_cpu() else 16) // (row_bytes * size), 256))
+    return size * max(
+        1, min(_BLOCK_BYTES * (1 if on_cpu() else 16) // (row_bytes * size), _MOST_STREAMED)
+    )
 
 
 def fold_stream(
@@ -152,7 +156,7 @@ def fold_stream(
     labels: Sequence[str],
     arrange: Callable[[Block], PyTree],
 ) -> PyTree:
-    """Run `job` over the leaves `labels` of a stream, which `arrange` turns into its rows.
+    """Returns the result of `job` over the leaves `labels` of a stream.
 
     The caller's thread reads, since a database cursor may belong to it, while others compute.
     """

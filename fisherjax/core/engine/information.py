@@ -14,14 +14,16 @@ from fisherjax.core.engine.cuts.sizes import ChunkShape, chunk_shape
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.core.inputs.data import valid_weights
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.fusion import computed_once
 from fisherjax.core.tracing.program import Program, Var, total_size
+
+_CHEAP_WIDTH = 6  # numbers in a row, up to which XLA may as well compute W again
 
 
 class Prepared(NamedTuple):
     shared: Shared
-    filler: list[Any] | None
+    filler: list[Array] | None
     common: PyTree = None  # what an expectation computes once for all rows
 
 
@@ -85,14 +87,14 @@ class Information(Pass):
         return minus_hessians(self.cut, self.modes, local, shape, self._bordered), flags
 
     def tested(self, local: Local, flags: Flags, known: dict[Var, jax.Array]) -> Flags:
-        """`flags` after these rows."""
+        """Returns `flags` after these rows."""
         tests = self.likelihood.faulty, self.likelihood.doubtful
         return flags.including(*(self.test(program, local, known) for program in tests))
 
     def test(self, program: Program, local: Local, known: dict[Var, jax.Array]) -> jax.Array:
-        """For each row. The values that are `known` for each row are not computed again."""
+        """Returns `program` in each row. The values that are `known` are not computed again."""
 
-        def one(values: list[Any], row: list[Any]) -> jax.Array:
+        def one(values: list[Any], row: list[Array]) -> jax.Array:
             given = dict(zip((*self.cut.etas, *known), values, strict=True))
             return self.cut.evaluate(program, local.shared, given, row)
 
@@ -101,14 +103,14 @@ class Information(Pass):
 
     @property
     def _is_costly(self) -> bool:
-        return self.cut.width > 6
+        return self.cut.width > _CHEAP_WIDTH
 
     def finish(self, prepared: Prepared, state: PyTree) -> PyTree:
         matrix, _ = self.assembled(prepared.shared, state[0])
         return matrix, state[1].including(~jnp.isfinite(matrix))
 
     def assembled(self, shared: Shared, total: Blocks) -> tuple[jax.Array, jax.Array]:
-        """The matrix in theta, and if it is bordered, the gradient."""
+        """Returns the matrix in theta, and if it is bordered, the gradient."""
         cut = self.cut
         slots = cut.dense_slots(shared)
         slots = jnp.append(slots, cut.size) if self._bordered else slots
@@ -124,13 +126,13 @@ class Information(Pass):
         return (matrix + matrix.T) / 2, times_jacobian(gradient[None])[0]
 
     def _local(
-        self, shared: Shared, data: list[Any], n: int
+        self, shared: Shared, data: list[Array], n: int
     ) -> tuple[list[jax.Array], DesignMatrix]:
         return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
 
 
 def _computed_once(curvature: Curvature, chunk: Chunk) -> Curvature:
-    """XLA would otherwise compute each row's W again for every column of X that it multiplies."""
+    """Returns the same, in a form that XLA does not compute again for each column of X."""
     rows_last = [W.transpose(1, 2, 0) for W in (curvature.within, curvature.across)]
     within, across = (W.transpose(2, 0, 1) for W in computed_once(rows_last, chunk.start))
     return curvature._replace(within=within, across=across)

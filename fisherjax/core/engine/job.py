@@ -37,10 +37,10 @@ class Job(Protocol):
     def __hash__(self) -> int: ...
 
     def chunk_rows(self, alone: bool) -> int:
-        """Rows in a chunk. One that runs `alone` on the machine is larger, for XLA to divide."""
+        """Returns a chunk's rows: more if it runs `alone` on the machine, for XLA to divide."""
 
     def prepare(self, arguments: PyTree) -> PyTree:
-        """The work that all chunks share."""
+        """Returns the work that all chunks share."""
 
     def start(self, shared: PyTree) -> PyTree: ...
 
@@ -52,9 +52,9 @@ class Job(Protocol):
 def _piece[Function: Callable[..., Any]](
     *static: int, **options: Any
 ) -> Callable[[Function], Function]:
-    """Compiles a function whose first argument is a job."""
+    """Returns a decorator that compiles a function whose first argument is a job."""
 
-    def decorate(f: Any) -> Any:
+    def decorate(f: Callable[..., Any]) -> Any:
         @wraps(f)
         def run(job: Job, *args: Any) -> Any:
             with full_products(job.dtype):
@@ -82,7 +82,7 @@ padded, briefly_padded = _piece(1, 2)(_padded), _piece(1, 2, brief=True)(_padded
 
 @_piece(1, 2)
 def sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -> PyTree:
-    """Each device folds the rows that it holds, and only the sums travel."""
+    """Returns the fold in which each device takes its own rows, and only the sums travel."""
     length, axes = n // shards.size, shards.axes
     size = equal_groups(length, job.chunk_rows(alone=not on_cpu()))[1]
 
@@ -113,7 +113,7 @@ def _loop(
 
 
 def _chunk(rows: PyTree, length: int, size: int, first: Any, end: Any, offset: Any) -> Chunk:
-    """Rows `first` to `end`, at most `size`. A short chunk slides back over real rows: no copy."""
+    """Returns rows `first` to `end`, at most `size`. A short chunk slides back over real rows."""
     top = jnp.minimum(first, length - size)
     index = top + jnp.arange(size)
     sliced = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, top, size), rows)
@@ -132,7 +132,7 @@ def start(job: Job, shared: PyTree) -> PyTree:
 
 @_piece(donate=2)
 def advance(job: Job, shared: PyTree, state: PyTree, block: PyTree, span: Array) -> PyTree:
-    """The new state, and a value to wait on: the state itself is given away at the next call."""
+    """Returns the new state, and a value to wait on, since the next call consumes the state."""
     size, (first, end, offset) = job.chunk_rows(alone=False), span
     length = next(map(len, jax.tree.leaves(block)), 1 << 30)
 

@@ -1,12 +1,12 @@
 """The parameters that place a kink among the rows, such as a breakpoint, and where the rows lie."""
 
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.passes import Columns
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.primitives import COMPARISONS
@@ -18,7 +18,7 @@ _SHARED = 2  # parameters that place one kink. With more, it is a floor under a 
 _SIMPLE = COMPARISONS | {"max", "min", "abs", "sign"}
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def row_switches(likelihood: Likelihood) -> tuple[Op, ...]:
     """Returns the switches that each row meets where its one operand is 0, or its two are equal."""
     if likelihood.theta.size > _MOST_PARAMETERS:
@@ -35,7 +35,7 @@ def row_switches(likelihood: Likelihood) -> tuple[Op, ...]:
 
 @jit(0, brief=True)
 def knots(
-    likelihood: Likelihood, theta: Any, consts: list[Any], sample: Columns
+    likelihood: Likelihood, theta: Array, consts: list[Array], sample: Columns
 ) -> tuple[jax.Array, jax.Array]:
     """Returns for each parameter the share of the rows below its kink, and their quartiles.
 
@@ -46,7 +46,7 @@ def knots(
     parts = [program.part(program.inputs, op.inputs) for op in ops]
 
     def margins(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def of_row(row: list[Any]) -> jax.Array:
+        def of_row(row: list[Array]) -> jax.Array:
             operands = (part(theta, *row, *consts) for part in parts)
             return jnp.concatenate([(a - sum(rest)).ravel() for a, *rest in operands])
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisherjax.core.runtime.arrays import namespace
+from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.compiling import jit_if_traced
 
 # The most that a scale may be, in multiples of the parameter's size. The second is for an
@@ -16,8 +16,8 @@ _CAP, UNCAPPED = 1e4, 1e9
 class Line(NamedTuple):
     """The parameters `theta + t * direction`."""
 
-    theta: Any
-    consts: list[Any]
+    theta: Array
+    consts: list[Array]
     scale: Any  # of each parameter: about the standard error from one observation
 
     @property
@@ -29,8 +29,8 @@ class Line(NamedTuple):
 
 
 @jit_if_traced()
-def natural_scale(theta: Any, information: Any, most: float = _CAP) -> Any:
-    """Each parameter's scale, from its `information` in one observation.
+def natural_scale(theta: Array, information: Array, most: float = _CAP) -> Any:
+    """Returns each parameter's scale, from its `information` in one observation.
 
     It is at `most` that many times the parameter's size, in case the information is rounding error.
     """

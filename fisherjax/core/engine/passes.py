@@ -11,7 +11,7 @@ import numpy as np
 from fisherjax.core.engine.cuts.cut import Cut, cut_of
 from fisherjax.core.engine.cuts.sizes import chunk_shape, row_work
 from fisherjax.core.engine.job import Chunk
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.modes import Modes
 
@@ -21,7 +21,7 @@ _GRADIENTS = 1 << 20  # numbers, over all rows of a chunk
 class Columns(NamedTuple):
     """The arrays of some rows, as a pass reads them."""
 
-    data: list[Any]
+    data: list[Array]
     weights: Any  # None, or shaped like the values
 
 
@@ -44,9 +44,9 @@ class Flags(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    theta: Any
-    consts: list[Any]
-    filler: list[Any] | None = None  # a row of positive weight, to stand in for those of none
+    theta: Array
+    consts: list[Array]
+    filler: list[Array] | None = None  # a row of positive weight, to stand in for those of none
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,30 @@ class RowGradients(Pass):
         return max(1, min(super().chunk_rows(alone), _GRADIENTS // self.likelihood.theta.size))
 
 
+@dataclass(frozen=True)
+class EachRow(Pass):
+    """Gives `job.in_rows` for all `n` rows."""
+
+    job: Any  # a `Pass`, whose `in_rows(arguments, chunk)` has an entry for each row
+    n: int
+
+    def chunk_rows(self, alone: bool) -> int:
+        return self.job.chunk_rows(alone)
+
+    def start(self, arguments: PyTree) -> PyTree:
+        data: list[Array] = [jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data]
+        weights = jnp.ones((1, *self.likelihood.value.shape))
+        chunk = Chunk(Columns(data, weights), jnp.ones(1, bool), 0)
+        shapes = jax.eval_shape(self.job.in_rows, arguments, chunk)
+        return jax.tree.map(lambda s: jnp.zeros((self.n, *s.shape[1:]), s.dtype), shapes)
+
+    def step(self, arguments: PyTree, state: PyTree, chunk: Chunk) -> PyTree:
+        found = self.job.in_rows(arguments, chunk)
+        return jax.tree.map(partial(write_rows, chunk=chunk), state, found)
+
+
 def counted(job: Pass, arguments: Arguments, chunk: Chunk, traced_weights: bool) -> Columns:
-    """A chunk with explicit weights.
+    """Returns a chunk with explicit weights.
 
     Rows of zero weight may hold anything, so the filler takes their place. If the weights are
     traced, a derivative in them needs those rows, and only the ones that would be NaN are replaced.
@@ -104,10 +126,10 @@ def counted(job: Pass, arguments: Arguments, chunk: Chunk, traced_weights: bool)
     return Columns(data, jnp.broadcast_to(weights, (len(keep), *shape)).astype(job.dtype))
 
 
-def _unusable(job: Pass, arguments: Arguments, data: list[Any], zero: jax.Array) -> jax.Array:
+def _unusable(job: Pass, arguments: Arguments, data: list[Array], zero: jax.Array) -> jax.Array:
     theta, consts, data = jax.lax.stop_gradient((arguments.theta, arguments.consts, data))
 
-    def finite(row: list[Any]) -> jax.Array:
+    def finite(row: list[Array]) -> jax.Array:
         f = job.likelihood.near(theta, row, consts)
         jet = job.modes.jet(lambda t: f(theta + t), jnp.zeros((), job.dtype), job.order)
         return jnp.isfinite(jet).all() & ~job.likelihood.faulty(theta, *row, *consts)[0]
@@ -117,7 +139,7 @@ def _unusable(job: Pass, arguments: Arguments, data: list[Any], zero: jax.Array)
 
 
 def write_rows(buffer: jax.Array, values: jax.Array, chunk: Chunk) -> jax.Array:
-    """`buffer` with `values` at the chunk's own rows."""
+    """Returns `buffer` with `values` at the chunk's own rows."""
     if len(values) == len(buffer):
         return values
     old = jax.lax.dynamic_slice_in_dim(buffer, chunk.start, len(values))

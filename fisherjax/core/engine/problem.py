@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fisherjax.core.engine.job import Job
-from fisherjax.core.engine.passes import Arguments, Pass
+from fisherjax.core.engine.passes import Arguments, EachRow, Pass
 from fisherjax.core.engine.rows import Rows
-from fisherjax.core.inputs.data import rounded_count
+from fisherjax.core.inputs.data import first_rows, rounded_count
 from fisherjax.core.inputs.parameters import Layout, Subset
-from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, frozen, host_or_traced, is_traced
 from fisherjax.core.runtime.devices import require_room, take_rows
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.errors import only_a_total
@@ -32,7 +32,7 @@ class Problem:
     likelihood: Likelihood
     layout: Layout | Subset
     theta: Array
-    closed_over: list[Any]
+    closed_over: list[Array]
     rows: Rows
     joint: bool
     anchor: Array | None = None
@@ -95,6 +95,11 @@ class Problem:
     def fold(self, job: Job) -> PyTree:
         """Returns the result of a job that takes the usual `arguments`."""
         return self.rows.fold(job, self.arguments())
+
+    def each_row(self, job: Pass, arguments: PyTree) -> PyTree:
+        """Returns `job.in_rows` for all rows."""
+        each = EachRow(job.likelihood, job.order, job, rounded_count(self.rows.n))
+        return first_rows(host_or_traced(self.rows.fold(each, arguments)), self.rows.n)
 
     def arguments(self) -> Arguments:
         data, weights = self.rows.columns

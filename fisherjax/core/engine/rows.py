@@ -36,7 +36,7 @@ class Rows:
         first: The place of the first row, if these are a block of a stream.
     """
 
-    data: list[Any]
+    data: list[Array]
     weights: Any
     n: int = field(metadata=_STATIC)
     labels: tuple[str, ...] = field(default=(), metadata=_STATIC)

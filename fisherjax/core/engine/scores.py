@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Flags, Pass, counted, write_rows
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.tracing.program import total_size
+
+_WHOLE, _CHUNK, _GROUP_CHUNK = 1 << 24, 1 << 21, 1 << 18  # numbers in flight
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,9 @@ class Scores(Pass):
     copied: int  # how many numbers of a row JAX has to copy from NumPy
 
     def chunk_rows(self, alone: bool) -> int:
-        """Writing the result is most of the work. XLA does that fastest whole, if there is room."""
-        p = self.likelihood.theta.size
-        width = self.cut.width * (1 if self.modes.reverse else p)
-        if self.n * (width + self.copied) <= 1 << 24:
-            return self.n
-        return max(1, (1 << 21) // (p + width + total_size(self.likelihood.data)))
+        """Returns all rows if there is room, since XLA writes the result fastest in one piece."""
+        fits = self.n * (_width(self) + self.copied) <= _WHOLE
+        return self.n if fits else _rows_in(_CHUNK, self)
 
     def start(self, arguments: Arguments) -> PyTree:
         shape = (self.n, *self.likelihood.value.shape, arguments.theta.size)
@@ -35,7 +33,7 @@ class Scores(Pass):
     def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
         (theta, consts, _), (buffer, flags) = arguments, state
 
-        def score(row: list[Any]) -> tuple[jax.Array, ...]:
+        def score(row: list[Array]) -> tuple[jax.Array, ...]:
             slope = _score(self, arguments, row)
             # A sum is not finite if a term is not, and is far cheaper to test.
             finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
@@ -57,9 +55,7 @@ class GroupScores(Pass):
     traced_weights: bool
 
     def chunk_rows(self, alone: bool) -> int:
-        p = self.likelihood.theta.size
-        width = self.cut.width * (1 if self.modes.reverse else p)
-        return max(1, (1 << 18) // (p + width + total_size(self.likelihood.data)))
+        return _rows_in(_GROUP_CHUNK, self)
 
     def start(self, arguments: Arguments) -> PyTree:
         squares = jnp.zeros(p := arguments.theta.size, self.dtype)
@@ -74,6 +70,15 @@ class GroupScores(Pass):
         return sums, state[1] + (scores**2).reshape(-1, arguments.theta.size).sum(axis=0)
 
 
-def _score(job: Pass, arguments: Arguments, row: list[Any]) -> jax.Array:
+def _width(job: Pass) -> int:
+    return job.cut.width * (1 if job.modes.reverse else job.likelihood.theta.size)
+
+
+def _rows_in(numbers: int, job: Pass) -> int:
+    inputs = total_size((job.likelihood.theta, *job.likelihood.data))
+    return max(1, numbers // (inputs + _width(job)))
+
+
+def _score(job: Pass, arguments: Arguments, row: list[Array]) -> jax.Array:
     f = job.likelihood.near(arguments.theta, row, arguments.consts)
     return job.modes.jacobian(f, arguments.theta, job.likelihood.value.shape)

@@ -36,27 +36,23 @@ class Values(Pass):
 
     def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
         (theta, consts, _), (data, weights) = arguments, counted(self, arguments, chunk, False)
+        n = len(weights)
 
         def over_rows(program: Program) -> jax.Array:
-            return jax.vmap(lambda row: program(theta, *row, *consts)[0], axis_size=len(weights))(
-                data
-            )
+            return jax.vmap(lambda row: program(theta, *row, *consts)[0], axis_size=n)(data)
 
         terms = over_rows(self.likelihood.program)
         gaps = weights * abs(over_rows(_with_other_rounding(self.likelihood)) - terms)
         if errors := gamma_rounding(self.likelihood):
-            gaps += (
-                weights * over_rows(errors).reshape(-1, *[1] * (weights.ndim - 1)) / terms[0].size
-            )
+            shared = over_rows(errors).reshape(-1, *[1] * (weights.ndim - 1))
+            gaps += weights * shared / terms[0].size
         poles = beyond_poles(self.likelihood)
-        strays = (
-            jnp.sum(over_rows(poles) & weights.reshape(len(weights), -1).any(1)) if poles else 0
-        )
+        strays = jnp.sum(over_rows(poles) & weights.reshape(n, -1).any(1)) if poles else 0
         sums = -jnp.sum(weights * terms), jnp.where(jnp.isfinite(gaps), gaps, 0).sum(), strays
         return state + jnp.array(sums, self.dtype)
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _with_other_rounding(likelihood: Likelihood) -> Program:
     """Returns the function with a few more units of error in the last place of each result.
 
@@ -87,7 +83,7 @@ def _shrunk(op: Op, factor: float, *operands: Any) -> list[Any]:
     return [factor * value if var.inexact else value for value, var in results]
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def gamma_rounding(likelihood: Likelihood) -> Program | None:
     """Returns a program with the same inputs, which gives about the error of its gamma functions.
 
@@ -103,10 +99,10 @@ def gamma_rounding(likelihood: Likelihood) -> Program | None:
         uses = 1 if op.outputs[0] in likelihood.per_row else likelihood.value.size
         return jnp.where(jnp.isfinite(least), least, 0).sum() * uses
 
-    def run(*values: Any) -> list[jax.Array]:
+    def run(*values: Any) -> jax.Array:
         operands = iter(values)
         total = sum(error(op, *(next(operands) for _ in op.inputs)) for op in gammas)
-        return [jnp.asarray(_LOG_SHAPE * jnp.finfo(dtype).eps * total, dtype)]
+        return jnp.asarray(_LOG_SHAPE * jnp.finfo(dtype).eps * total, dtype)
 
-    total = Op("summary", run, tuple(v for op in gammas for v in op.inputs), (Var((), dtype),))
-    return Program(program.inputs, (*program.ops, total), total.outputs) if gammas else None
+    shapes = (var for op in gammas for var in op.inputs)
+    return program.then("summary", run, shapes, dtype) if gammas else None

@@ -49,7 +49,7 @@ def packed(
     slots: int,
     clusters: bool,
 ) -> Iterator[Block]:
-    """Each batch is copied before the next is read, since a reader may write over it."""
+    """Yields blocks of `size` rows. A batch is copied at once, as its reader may overwrite it."""
     ring: list[list[np.ndarray]] = []
     kinds: list[str] = []
     turn, filled, first, pieces = 0, 0, 0, list[list[np.ndarray]]()
@@ -94,7 +94,7 @@ def packed(
 
 
 def _joined(ids: Sequence[np.ndarray]) -> np.ndarray:
-    """The ids of rows of weight 0 may be of any type."""
+    """Returns one array of ids. Those in rows of weight 0 may be of any type."""
     return np.concatenate(
         ids if len({v.dtype.kind for v in ids}) == 1 else [v.astype(object) for v in ids]
     )
@@ -145,7 +145,7 @@ class Reservoir:
 
     @staticmethod
     def merged(reservoirs: Sequence["Reservoir"]) -> tuple[Block, float]:
-        """And the share of the rows that it holds."""
+        """Returns the sample from all `reservoirs`, and the share of the rows that it holds."""
         whole = Reservoir(reservoirs[0]._size, 0)
         whole._parts = [part for each in reservoirs for part in each._parts]
         whole._thin()

@@ -40,7 +40,7 @@ class Layout:
         return _names(self.labels, self.shapes)
 
     def unravel(self, flat: Array) -> PyTree:
-        """The pytree that holds `flat`, whose leading batch axes go to every leaf."""
+        """Returns the pytree that holds `flat`, whose leading batch axes go to every leaf."""
         shapes = tuple(shape for shape in self.shapes if shape is not None)
         if is_traced(flat):
             return self.holding(_traced_split(flat, shapes))
@@ -48,13 +48,13 @@ class Layout:
         return self.holding(jax.device_put(split(np.asarray(flat), shapes)))
 
     def holding(self, leaves: Sequence[Array]) -> PyTree:
-        """The pytree with these real leaves."""
+        """Returns the pytree with these real leaves."""
         pieces = iter(leaves)
         static = (leaf.array if isinstance(leaf, StaticArray) else leaf for leaf in self.static)
         return self.treedef.unflatten(next(static if s is None else pieces) for s in self.shapes)
 
     def untraced(self) -> "Layout":
-        """Fit to outlive a transformation: a traced mask or key among the leaves becomes None."""
+        """Returns a layout that can outlive a transformation: a traced mask or key becomes None."""
         return replace(self, static=tuple(None if is_traced(v) else v for v in self.static))
 
 
@@ -94,7 +94,7 @@ def _names(labels: tuple[str, ...], shapes: tuple[Shape | None, ...]) -> tuple[s
 
 
 def split(flat: Any, shapes: Sequence[Shape]) -> list[Any]:
-    """The last axis of `flat`, cut into these shapes."""
+    """Returns the last axis of `flat`, cut into these shapes."""
     ends = pairwise(accumulate(map(math.prod, shapes), initial=0))
     return [
         flat[..., start:end].reshape(flat.shape[:-1] + shape)
@@ -106,14 +106,14 @@ _traced_split = jax.jit(split, static_argnums=1)  # traced once, not at every ca
 
 
 def ravel(params: PyTree, dtype: np.dtype, root: str = "theta") -> tuple[Array, Layout]:
-    """The real leaves of `params` as one vector, in `ravel_pytree`'s order."""
+    """Returns the real leaves of `params` as one vector, in `ravel_pytree`'s order."""
     real, layout = laid_out(params, root)
     xp = namespace(real)
     return xp.concatenate([xp.asarray(leaf, dtype).reshape(-1) for leaf in real]), layout
 
 
 def laid_out(params: PyTree, root: str = "theta") -> tuple[list[Any], Layout]:
-    """The real leaves of `params`, and where they sit."""
+    """Returns the real leaves of `params`, and where they sit."""
     tree = as_arrays(params, numbers_only=True)
     paths, treedef = jax.tree.flatten_with_path(tree)
     labels = tuple(leaf_name(path, root) for path, _ in paths)
@@ -181,7 +181,7 @@ class Subset:
         return tuple(compress(self.whole.names, self.free))
 
     def filled(self, theta: Array) -> Array:
-        """The whole vector."""
+        """Returns the whole vector."""
         xp = namespace((theta, self.values))
         return xp.where(self.free, theta[..., np.cumsum(self.free) - 1], self.values)
 

@@ -21,6 +21,7 @@ _AGAIN = (
     "make_batches must start from the first row each time it is called: open the file or run the "
     "query inside it."
 )
+_SAME_WEIGHT = 1e-6  # the relative change between passes that the order of a sum may cause
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +84,7 @@ class Feed:
         self.data, self.weights, self.dtypes = found[0]
 
     def _begin(self, working: np.dtype) -> tuple[Any, tuple[Data, Any, Any] | None]:
-        """Rows of weight 0 at the start are skipped, but counted."""
+        """Returns the form of the batches, and the first row of positive weight if there is one."""
         batches, self._skipped, first, row = self._batches(), np.zeros(2), [], None
         for batch in batches:
             if len(kept := np.flatnonzero(batch.kept())):
@@ -155,7 +156,7 @@ class Feed:
         clusters: bool = False,
         sample: int = 256,
     ) -> list[Result]:
-        """One pass, and each process's `consume` of its blocks, which must read them all.
+        """Returns each process's `consume` of the blocks of one pass, which must read them all.
 
         A block has `size` rows of the leaves `labels`. Its memory is used again `slots` blocks on.
         """
@@ -193,7 +194,7 @@ class Feed:
             drawn, share = Reservoir.merged(reservoirs)
             self.tally = Tally([int(t[0]) for t in totals], weight, tuple(labels), drawn, share)
         first = self._hashes.setdefault(tuple(labels), total)
-        if differ(total, first, weight) or abs(weight - self.tally.weight) > 1e-6 * weight:
+        if differ(total, first, weight) or abs(weight - self.tally.weight) > _SAME_WEIGHT * weight:
             raise DataError(f"The stream's rows or weights changed between passes. {_AGAIN}")
         return list(results)
 

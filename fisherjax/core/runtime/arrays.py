@@ -21,12 +21,12 @@ def is_traced(tree: PyTree) -> bool:
 
 
 def inside_jit() -> bool:
-    """There, even a copy of a concrete value is traced."""
+    """Whether a `jit` encloses the caller, where even a copy of a concrete value is traced."""
     return is_traced(jax.device_put(0))
 
 
 def namespace(tree: PyTree) -> Any:
-    """`jax.numpy` for traced values. Otherwise NumPy, in which a new shape compiles nothing."""
+    """Returns `jax.numpy` for traced values, and else NumPy, which compiles nothing."""
     return jnp if is_traced(tree) else np
 
 
@@ -40,12 +40,12 @@ def host_or_traced[Tree](tree: Tree) -> Tree:
 
 
 def frozen(tree: PyTree) -> PyTree:
-    """Without derivatives. What is not traced stays as it is."""
+    """Returns `tree` without derivatives. What is not traced stays as it is."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
 
 
 def nan_unless(ok: Any, value: Any) -> Any:
-    """`value`, or NaN. A product makes the derivatives NaN too, where a select would give 0."""
+    """Returns `value`, or NaN. Unlike a select, a product makes the derivatives NaN too."""
     return value * namespace((ok, value)).where(ok, 1, np.nan).astype(value.dtype)
 
 
@@ -59,8 +59,8 @@ def unequal_shares(count: int) -> np.ndarray:
     return 1 + np.cos(np.arange(count) ** 1.5) / 3
 
 
-def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """An empty array that JAX can read in place."""
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Returns an empty array that JAX can read in place."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

@@ -20,9 +20,9 @@ _LOCK = threading.Lock()
 def jit[Function: Callable[..., Any]](
     *static: int, brief: bool = False, donate: int | None = None
 ) -> Callable[[Function], Function]:
-    """`jax.jit`, with these arguments static. Code whose run is `brief` is not optimised."""
+    """Returns `jax.jit` with these arguments static. A `brief` run is not optimised."""
 
-    def decorate(f: Any) -> Any:
+    def decorate(f: Callable[..., Any]) -> Any:
         @wraps(f)
         def run(*args: Any) -> Any:
             quick = brief and is_outermost() and on_cpu()  # no inner `jit` takes options
@@ -40,7 +40,9 @@ def jit[Function: Callable[..., Any]](
 
 
 @lru_cache(maxsize=KEPT_PROGRAMS)
-def _program(f: Any, fixed: Any, quick: bool, donate: int | None, signature: Any) -> Any:
+def _program(
+    f: Callable[..., Any], fixed: Any, quick: bool, donate: int | None, signature: Any
+) -> Any:
     """Returns a function of its own for each `signature`, since JAX frees code only with that."""
 
     def run(*args: Any) -> Any:
@@ -52,9 +54,9 @@ def _program(f: Any, fixed: Any, quick: bool, donate: int | None, signature: Any
 
 
 def jit_if_traced[Function: Callable[..., Any]](*static: int) -> Callable[[Function], Function]:
-    """For code that runs in NumPy, and under a bare `vmap` or `grad` would compile line by line."""
+    """Returns `jit` for code that runs in NumPy, but under `vmap` would compile line by line."""
 
-    def decorate(f: Any) -> Any:
+    def decorate(f: Callable[..., Any]) -> Any:
         compiled = jit(*static)(f)
         return wraps(f)(lambda *args: (compiled if is_traced(args) else f)(*args))
 

@@ -29,7 +29,7 @@ def loop[State](
 
 
 def when[State](condition: Any, compute: Callable[[], State], otherwise: State) -> State:
-    """Unlike a plain `cond`, this skips the work under `vmap` too, if no item needs it."""
+    """Returns `compute()` or `otherwise`. Under `vmap`, it is skipped if no item needs it."""
     if not is_traced(condition):
         return compute() if condition else otherwise
     otherwise = jax.tree.map(jnp.asarray, otherwise)
@@ -40,7 +40,7 @@ def when[State](condition: Any, compute: Callable[[], State], otherwise: State) 
 
 
 def briefly_when[State](condition: Any, compute: Callable[[], State], otherwise: State) -> State:
-    """`when`, for work that takes XLA less time than a branch does, and NumPy more."""
+    """Returns `when`, for work that takes XLA less time than a branch does, and NumPy more."""
     return (
         either(condition, compute(), otherwise)
         if is_traced(condition)
@@ -56,7 +56,7 @@ def each[State](f: Callable[[Any], State], items: Array) -> State:
 
 
 def _typed_like[State](new: State, old: State) -> State:
-    """A count or a Python number must not widen single precision."""
+    """Returns `new` in the types of `old`, so that no count widens single precision."""
     return jax.tree.map(lambda a, b: jnp.asarray(a, jnp.result_type(b)), new, old)
 
 
@@ -69,7 +69,7 @@ _in_any_item.def_vmap(lambda size, axes, condition: (_in_any_item(condition), Fa
 
 
 def equal_groups(count: int, most: int) -> tuple[int, int]:
-    """How many groups hold `count` items, and their size. A shorter one would compile again."""
+    """Returns the number and size of equal groups for `count` items. One size compiles once."""
     groups = -(-count // max(1, most))
     return groups, -(-count // groups)
 
@@ -77,7 +77,7 @@ def equal_groups(count: int, most: int) -> tuple[int, int]:
 def map_groups[State](
     f: Callable[[jax.Array], State], count: int, most: int, axis: int = 0
 ) -> State:
-    """`f(indices)` for `most` of `count` items at a time. Its results hold them on `axis`."""
+    """Returns `f(indices)`, with items on `axis`, for `most` of `count` items at a time."""
     groups, size = equal_groups(count, most)
     index = jnp.minimum(jnp.arange(groups * size), count - 1).reshape(groups, size)
     found = jax.lax.map(lambda i: jax.tree.map(lambda v: jnp.moveaxis(v, axis, 0), f(i)), index)
@@ -87,7 +87,7 @@ def map_groups[State](
 
 
 def in_groups[State](f: Callable[..., State], most: int) -> Callable[..., State]:
-    """`f`, of which a `vmap` runs `most` items at a time. A slow item then holds up few others."""
+    """Returns `f`, whose `vmap` runs `most` items at a time, so a slow one holds up few."""
     grouped = custom_vmap(f)
 
     @grouped.def_vmap

@@ -21,6 +21,7 @@ from fisherjax.errors import DataError, FisherError, SizeError
 MOST_LANES = 8
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _POOL = ThreadPoolExecutor(64, "fisherjax")  # threads start when they are needed
+_SURELY_FITS = 1 << 26  # bytes, for which the limits are not even read
 
 
 def on_cpu() -> bool:
@@ -67,7 +68,7 @@ def in_thread[Result](f: Callable[..., Result], *arguments: Any) -> Future[Resul
 
 
 def lane_devices(most: int) -> list[Any]:
-    """A device for each thread that feeds work from the host. None is the default one."""
+    """Returns a device for each thread that feeds work from the host. None is the default one."""
     if not jax.sharding.get_abstract_mesh().empty:  # which decides where everything runs
         return [None]
     devices = jax.local_devices()
@@ -85,14 +86,14 @@ class Shards(NamedTuple):
         return int(np.prod([self.mesh.shape[axis] for axis in self.axes]))
 
     def spread(self, tree: Any, axes: tuple[str, ...] = ()) -> Any:
-        """Only explicit axes need to be told."""
+        """Returns `tree` divided over `axes`. Only explicit axes need to be told."""
         explicit = tuple(axis for axis in axes if axis in self.mesh.explicit_axes)
         sharding = NamedSharding(self.mesh, PartitionSpec(*[explicit][: len(explicit)]))
         return jax.sharding.reshard(tree, sharding) if self.mesh.explicit_axes else tree
 
 
 def shards_of(leaves: list[Any]) -> Shards | None:
-    """How the rows of these arrays are divided among devices, if they are."""
+    """Returns how the rows of these arrays are divided among devices, if they are."""
     for leaf in leaves:
         if not isinstance(leaf, jax.Array) or not leaf.ndim:
             continue
@@ -115,7 +116,7 @@ def shards_of(leaves: list[Any]) -> Shards | None:
 
 
 def take_rows(leaf: Any, index: Any) -> Any:
-    """A few rows, without moving the others."""
+    """Returns a few rows, without moving the others."""
     traced = isinstance(leaf, Tracer) or isinstance(index, Tracer)
     if isinstance(leaf, jax.Array) and not (mesh := jax.typeof(leaf).sharding.mesh).empty:
         rows = _taker(mesh)(leaf, index)
@@ -136,7 +137,7 @@ def _taker(mesh: Any) -> Callable[..., jax.Array]:
 
 
 def fetched(array: Any) -> np.ndarray:
-    """As NumPy. If other processes hold parts of it, they must all ask."""
+    """Returns a NumPy array. If other processes hold parts of it, they must all ask."""
     if isinstance(array, jax.Array) and not (
         array.is_fully_addressable or array.is_fully_replicated
     ):
@@ -151,7 +152,7 @@ def _all_gather(array: Any, tiled: bool = False) -> np.ndarray:
 
 
 def from_every_process[Result](compute: Callable[[], Result]) -> list[Result]:
-    """In their order. A failure in one is raised in all, which would otherwise wait for ever."""
+    """Returns each process's result. One's failure is raised in all, or they would hang."""
     if jax.process_count() == 1:
         return [compute()]
     failure: Exception | None = None
@@ -176,7 +177,7 @@ def from_every_process[Result](compute: Callable[[], Result]) -> list[Result]:
 def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: str) -> None:
     """Refuse a result of which `copies` would not fit in the device's memory."""
     size = rows * columns * dtype.itemsize
-    if size < 1 << 26:
+    if size < _SURELY_FITS:
         return
     stats = jax.local_devices()[0].memory_stats() or {}
     memory = stats.get("bytes_limit") or host_memory()

@@ -7,7 +7,7 @@ from fisherjax.core.runtime.devices import on_cpu
 
 
 def computed_once[Tree](values: Tree, counter: jax.Array | int) -> Tree:
-    """The same values, behind a branch on a `counter` that is never negative.
+    """Returns the same values, behind a branch on a `counter` that is never negative.
 
     XLA does not fuse across a branch. On a GPU, one would make the host wait for each chunk.
     """

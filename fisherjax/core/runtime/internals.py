@@ -21,8 +21,8 @@ BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 RULED_BODY = "call_jaxpr"  # of a function that has a custom derivative
 RULE_THUNK = "out_trees"  # a parameter of a `custom_vjp` that is new in every trace
 
-# The functions that carry the derivative rules of `logsumexp`, `i0` and `i1`.
-LOGSUMEXP, I0, I1 = "logsumexp_impl", "i0_impl", "i1_impl"
+# The functions that carry the derivative rules of `logsumexp` and `i0`.
+LOGSUMEXP, I0 = "logsumexp_impl", "i0_impl"
 
 # Settings under which calls and loops are traced in forms that hide their bodies.
 NEW_TRACE_FORMS = [

@@ -17,7 +17,7 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 
 def working_dtype(dtype: DTypeLike | None) -> np.dtype:
-    """The type to work in, given the user's `dtype=`."""
+    """Returns the type to work in, given the user's `dtype=`."""
     if dtype is not None and dtype not in (np.dtype("float32"), np.dtype("float64")):
         raise PrecisionError(f"dtype={dtype!r} is not supported. Use jnp.float64 or jnp.float32.")
     wanted = np.dtype(np.float64 if dtype is None else dtype)
@@ -31,7 +31,7 @@ def working_dtype(dtype: DTypeLike | None) -> np.dtype:
 
 
 def full_products(dtype: np.dtype) -> contextlib.AbstractContextManager[object]:
-    """A context in which accelerators do not round the operands of float32 matrix products."""
+    """Returns a context in which accelerators do not round the operands of float32 products."""
     if dtype == np.float32:
         return jax.default_matmul_precision("highest")
     return contextlib.nullcontext()
@@ -51,7 +51,7 @@ def with_full_products[**Arguments, Result](
 
 
 def require_fitting(label: str, array: object) -> None:
-    """With 64 bits off, JAX would wrap an integer that 32 cannot hold."""
+    """Refuses integers beyond 32 bits if 64 are switched off, since JAX would wrap them."""
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "iu" or not array.size:
         return
     if not jax.config.read("jax_enable_x64") and not -(2**31) <= array.min() <= array.max() < 2**31:
@@ -62,14 +62,14 @@ def require_fitting(label: str, array: object) -> None:
 
 
 def widened(dtype: np.dtype, working: np.dtype) -> np.dtype:
-    """The type in which the user's function sees data of type `dtype`."""
+    """Returns the type in which the user's function sees data of type `dtype`."""
     if jnp.issubdtype(dtype, jnp.integer) or dtype == np.bool_:
         return jax.dtypes.canonicalize_dtype(np.int64)
     return retyped(dtype, working)
 
 
 def retyped(dtype: np.dtype, working: np.dtype) -> np.dtype:
-    """The working type for any float, its complex twin for any complex, and otherwise `dtype`."""
+    """Returns the working type for a float, its twin for a complex, and otherwise `dtype`."""
     if jnp.issubdtype(dtype, jnp.floating):
         return working
     if jnp.issubdtype(dtype, jnp.complexfloating):

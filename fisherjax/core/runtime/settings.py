@@ -29,7 +29,7 @@ _USUAL = (
 
 
 def _require_sound_compiler() -> None:
-    """pip can be made to install a jaxlib that this package excludes."""
+    """Refuses a jaxlib that this package excludes, which pip can be made to install."""
     if _is_excluded(jaxlib.__version__) and jax.default_backend() == "cpu":
         raise FisherError(
             f"jaxlib {jaxlib.__version__} is not supported on a CPU: some releases before "

@@ -20,7 +20,7 @@ Types = list[jax.ShapeDtypeStruct]
 def with_booleans(
     traced: Callable[[Types], tuple[Likelihood, list[Any]]], given: Types, working: np.dtype
 ) -> tuple[Likelihood, list[Any], Types]:
-    """`traced(types)`, and the widened `types` in which it must see these leaves."""
+    """Returns `traced(types)`, and the widened `types` in which it must see these leaves."""
     booleans = {i for i, leaf in enumerate(given) if leaf.dtype == bool}
 
     def attempt(kept: set[int]) -> tuple[Likelihood, list[Any], Types]:
@@ -52,7 +52,7 @@ def with_booleans(
 
 
 def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types:
-    """For a function of these leaves that is not a likelihood, and must see them as one would."""
+    """Returns the types in which `fn` must see these leaves, as a likelihood would."""
 
     def results(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
         return [nothing, *map(jnp.asarray, jax.tree.leaves(fn(*leaves)))]
@@ -66,12 +66,12 @@ def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types
 
 
 def inverted(likelihood: Likelihood, among: set[int]) -> set[int]:
-    """The leaves that may reach a `~` as integers, for which `~1` is -2."""
+    """Returns the leaves that may reach a `~` as integers, for which `~1` is -2."""
     return _reaching(likelihood, among, lambda op: op.inputs if "not" in op.names else ())
 
 
 def _may_select(op: Op) -> Sequence[Var]:
-    """The operands that may be an index with as many entries as the axis that it reads."""
+    """Returns the operands that may be an index with as many entries as the axis that it reads."""
     fits = op.name.startswith(_INDEXING) and set(op.inputs[1].shape[:-1]) & set(op.inputs[0].shape)
     return op.inputs[1:2] if fits else ()
 
@@ -83,7 +83,7 @@ def _hidden_indices(op: Op) -> Sequence[Var]:
 def _reaching(
     likelihood: Likelihood, among: set[int], operands: Callable[[Op], Sequence[Var]]
 ) -> set[int]:
-    """The leaves from which some of these operands follow without passing through a float."""
+    """Returns the leaves that reach such operands without passing through a float."""
     if not among:
         return set()
     program = likelihood.program

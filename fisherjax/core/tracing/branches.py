@@ -29,7 +29,7 @@ def conditions(
     source: Callable[[Var], Var] = lambda predicate: predicate,
     by_products: bool = False,
 ) -> dict[Op | Var, Conditions]:
-    """For each of `ops` and their inputs, what must hold for it to reach the outputs.
+    """Returns for each of `ops` and their inputs what must hold for it to reach the outputs.
 
     A condition passes from an operation to its input if `aligned(op, input, predicate)`.
     `source` may replace a predicate by one that says the same. With `by_products`, `mask * value`
@@ -64,7 +64,7 @@ def holds(needs: Conditions, predicates: Iterable[jax.Array]) -> jax.Array:
 
 
 def guard(program: Program, sources: Iterable[Var], per_row: Iterable[Var] = ()) -> Program:
-    """The same function, with no derivative flowing back from a branch that is not selected.
+    """Returns the same function, with no derivative from a branch that is not selected.
 
     In reverse mode such a branch multiplies a zero cotangent by its own derivative, and gives NaN
     if that is not finite. This stops the gradient at the entrance of the branch.

@@ -8,10 +8,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fisherjax.core.tracing.primitives import KEEPS_NAN
-from fisherjax.core.tracing.program import Op, Program, Var
+from fisherjax.core.tracing.program import Program, Var
 
 # Finite exactly where the operation is. Derivatives seldom need these values themselves.
 _STAND_INS: dict[str, Callable[..., jax.Array]] = {
@@ -26,7 +25,7 @@ _TRANSPARENT = ("add", "sub", "neg", "mul", "reduce_sum", "select_n", "reshape",
 
 
 def faultiness(program: Program, data: Sequence[Var]) -> Program:
-    """A program with the same inputs, which gives True if the value cannot be used."""
+    """Returns a program with the same inputs, which gives True if the value cannot be used."""
     (value,) = program.outputs
     last = {value}  # values of which only the finiteness matters
     ops = []
@@ -37,17 +36,16 @@ def faultiness(program: Program, data: Sequence[Var]) -> Program:
             elif op.name in _TRANSPARENT:
                 last.update(var for var in op.inputs if program.consumers[var] == {op})
         ops.append(op)
-    witnesses = _nan_witnesses(program, data)
-    verdict = Op("faulty", _faulty, (value, *witnesses), (Var((), np.dtype(bool)),))
-    return Program(program.inputs, (*reversed(ops), verdict), verdict.outputs)
+    cheaper = dataclasses.replace(program, ops=tuple(reversed(ops)))
+    return cheaper.then("faulty", _faulty, (value, *_nan_witnesses(program, data)), bool)
 
 
-def _faulty(value: Any, *witnesses: Any) -> list[jax.Array]:
-    return [reduce(or_, (jnp.isnan(w).any() for w in witnesses), ~jnp.isfinite(value).all())]
+def _faulty(value: Any, *witnesses: Any) -> jax.Array:
+    return reduce(or_, (jnp.isnan(w).any() for w in witnesses), ~jnp.isfinite(value).all())
 
 
 def _nan_witnesses(program: Program, data: Sequence[Var]) -> list[Var]:
-    """Values of which one is NaN if the data hold a NaN that the function's value does not show.
+    """Returns values of which one is NaN if the data hold a NaN that the result hides.
 
     Scanning a wide `x` would cost a third of a logit's time, and `x @ beta` tells as much.
     """

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.finiteness import faultiness
 from fisherjax.core.tracing.modes import Modes, choose_modes
@@ -65,8 +66,10 @@ class Likelihood:
         part = self.program.part((*self.program.inputs, *self.stopped), [self.value])
         return guard(part, [self.theta], self.data)
 
-    def near(self, theta: Any, row: Sequence[Any], consts: Sequence[Any]) -> Callable[..., Any]:
-        """One row's value as a function of parameters near `theta`."""
+    def near(
+        self, theta: Array, row: Sequence[Array], consts: Sequence[Array]
+    ) -> Callable[..., Any]:
+        """Returns one row's value as a function of parameters near `theta`."""
         stopped = self.program.part(self.program.inputs, self.stopped)(theta, *row, *consts)
         return lambda moved: self.held_fixed(moved, *row, *consts, *stopped)[0]
 
@@ -124,11 +127,11 @@ class Likelihood:
         return any("band" in op.contains for op in self.suspects)
 
     def modes(self, order: int) -> Modes:
-        """How to take `order` derivatives."""
+        """Returns how to take `order` derivatives."""
         return self._first if order == 1 else self._second
 
     def reversible(self, part: Program) -> Callable[..., list[jax.Array]]:
-        """A part of this function, in a form that `jax.grad` of a result can pass through."""
+        """Returns `part` in a form that `jax.grad` of a result can pass through."""
         loops = any("while" in op.names for op in part.ops)
         return reversible(part) if loops and not self.modes(1).reverse else part
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.control import map_groups
@@ -26,11 +27,11 @@ class Modes:
     forward: bool = True  # whether a forward first derivative exists as well
 
     def gradient(self, f: Function) -> Function:
-        """The gradient in the first argument of `f`, which returns a scalar."""
+        """Returns the gradient in the first argument of `f`, which returns a scalar."""
         return (jax.grad if self.reverse else jax.jacfwd)(f)
 
     def hessian_product(self, gradient: Function, at: PyTree) -> tuple[PyTree, Function]:
-        """The value of `gradient`, and its derivative as a linear map."""
+        """Returns the value of `gradient`, and its derivative as a linear map."""
         if not self.reverse_again:
             return jax.linearize(gradient, at)
         value, pull = jax.vjp(gradient, at)
@@ -40,7 +41,7 @@ class Modes:
         return over_basis(self.hessian_product(self.gradient(f), at)[1], at.size, at.dtype, at.size)
 
     def jacobian(self, f: Function, at: jax.Array, outputs: tuple[int, ...]) -> jax.Array:
-        """The Jacobian of a function with shape `outputs`: a scalar, or a long vector."""
+        """Returns the Jacobian of a function with shape `outputs`: a scalar, or a long vector."""
         if self.reverse and not outputs:
             return jax.grad(f)(at)
         if self.forward:
@@ -49,7 +50,7 @@ class Modes:
         return over_basis(lambda v: pull(v)[0], outputs[0], at.dtype, _COLUMNS)
 
     def pullback(self, f: Function, at: jax.Array) -> Function:
-        """`A -> A @ J` for the Jacobian of `f`. In reverse mode, J is never formed."""
+        """Returns `A -> A @ J` for the Jacobian of `f`. In reverse mode, J is never formed."""
         if self.reverse:
             pull = jax.vjp(f, at)[1]
             return jax.vmap(lambda row: pull(row)[0])
@@ -57,7 +58,7 @@ class Modes:
         return lambda rows: rows @ jacobian
 
     def jet(self, f: Function, t: jax.Array, order: int) -> jax.Array:
-        """The value of `f(t)` and its first `order` derivatives, stacked.
+        """Returns the value of `f(t)` and its first `order` derivatives, stacked.
 
         Without forward mode, these are of the sum of `f`'s entries.
         """
@@ -78,15 +79,15 @@ class Modes:
         return jnp.stack([value, slope, curvature])
 
 
-def over_basis(linear: Function, size: int, dtype: Any, batch: int) -> PyTree:
-    """`linear` at each unit vector, `batch` of them at a time."""
+def over_basis(linear: Function, size: int, dtype: np.dtype, batch: int) -> PyTree:
+    """Returns `linear` at each unit vector, `batch` of them at a time."""
     if batch >= size:
         return jax.vmap(linear)(jnp.eye(size, dtype=dtype))
     return map_groups(lambda i: jax.vmap(linear)(jax.nn.one_hot(i, size, dtype=dtype)), size, batch)
 
 
 def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
-    """The cheapest modes in which `f` has `order` derivatives in its first argument.
+    """Returns the cheapest modes in which `f` has `order` derivatives in its first argument.
 
     Raises:
         DerivativeError: If there are none. JAX's own error is the cause.

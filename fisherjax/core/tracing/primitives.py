@@ -1,6 +1,6 @@
 """What is known about JAX's primitives, by name. An unknown one gets the most careful treatment."""
 
-from fisherjax.core.runtime.internals import I0, I1, LOGSUMEXP
+from fisherjax.core.runtime.internals import I0, LOGSUMEXP
 
 
 def _names(text: str) -> frozenset[str]:
@@ -23,7 +23,7 @@ POLES = {"xlogy": 0, "xlog1py": -1, "log": 0, "log1p": -1}  # of the last operan
 
 # JAX's own functions with a derivative rule that is right wherever it is finite.
 _ELEMENTWISE_RULES = _names(
-    f"logaddexp xlogy xlog1py logit ndtr log_ndtr betaln {I0} {I1} i1 sinc weighted_exp"
+    f"logaddexp xlogy xlog1py logit ndtr log_ndtr betaln {I0} i1 sinc weighted_exp"
 )
 SMOOTH_RULES = _ELEMENTWISE_RULES | _names(f"{LOGSUMEXP} softmax")
 # And those that are smooth, though they choose a pivot or a shift inside.

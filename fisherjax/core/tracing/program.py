@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisherjax.core.inputs.parameters import split
 from fisherjax.core.runtime.arrays import Array
@@ -63,7 +64,7 @@ class Program:
         return [jnp.asarray(env.get(var, var.constant)) for var in self.outputs]
 
     def part(self, inputs: Iterable[Var], outputs: Iterable[Var]) -> "Program":
-        """The operations that compute `outputs` when `inputs` are given."""
+        """Returns the operations that compute `outputs` when `inputs` are given."""
         inputs, outputs = tuple(inputs), tuple(outputs)
         given = set(inputs)
         needed = set(outputs) - given
@@ -73,6 +74,13 @@ class Program:
                 ops.append(op)
                 needed.update(var for var in op.inputs if var not in given)
         return Program(inputs, tuple(reversed(ops)), outputs)
+
+    def then(
+        self, name: str, run: Callable[..., Any], inputs: Iterable[Var], dtype: Any
+    ) -> "Program":
+        """Returns the program with the same inputs, whose output is the scalar `run(*inputs)`."""
+        last = Op(name, lambda *values: [run(*values)], tuple(inputs), (Var((), np.dtype(dtype)),))
+        return Program(self.inputs, (*self.ops, last), last.outputs)
 
     @cached_property
     def producer(self) -> dict[Var, Op]:
@@ -105,7 +113,7 @@ class Program:
     def downstream(
         self, sources: Iterable[Var], passes: Callable[[Op, Var], bool] = lambda op, var: True
     ) -> set[Var]:
-        """`sources` and all that depends on them, through the outputs that `passes` allows."""
+        """Returns `sources` and what depends on them, through outputs that `passes` allows."""
         found = set(sources)
         for op in self.ops:
             if not found.isdisjoint(op.inputs):
@@ -113,14 +121,14 @@ class Program:
         return found
 
     def active(self, sources: Iterable[Var]) -> set[Var]:
-        """The values that have a derivative in `sources`."""
+        """Returns the values that have a derivative in `sources`."""
         return self.downstream(
             (var for var in sources if var.inexact),
             lambda op, var: var.inexact and op.name not in ("stop_gradient", "overflow"),
         )
 
 
-def cast(value: Any, dtype: Any) -> Any:
+def cast(value: Any, dtype: np.dtype) -> Any:
     return value if value.dtype == dtype else value.astype(dtype)
 
 

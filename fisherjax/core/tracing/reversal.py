@@ -14,9 +14,11 @@ from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.modes import over_basis
 from fisherjax.core.tracing.program import Program
 
+_COLUMNS = 16  # of a Jacobian that are computed at once
+
 
 def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
-    """`f`, whose loops have only forward derivatives, with derivatives of every mode and order.
+    """Returns `f`, whose loops have only forward derivatives, with those of any mode and order.
 
     `f(*inputs)` gives arrays for many independent problems, on their last axis, and further results
     without derivatives. Each input has an entry for each problem on its first axis, or one for all.
@@ -44,7 +46,7 @@ def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
 
 
 def if_moved(require: Callable[[], object], value: jax.Array) -> jax.Array:
-    """`value`. Whoever differentiates in it calls `require()`, and so can get a clear error."""
+    """Returns `value`. A derivative in it calls `require()`, which may raise a clear error."""
     same = jax.custom_jvp(lambda v: v)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -61,7 +63,7 @@ def moves(tangent: Any) -> bool:
 
 
 def _with_jacobian(f: Callable[..., Any], moving: list[int], *inputs: jax.Array) -> Any:
-    """The results of `f`, with their derivatives in each entry of the `moving` inputs."""
+    """Returns the results of `f`, with their derivatives in each entry of the `moving` inputs."""
     at = [inputs[i] for i in moving]
 
     def moved(values: list[jax.Array]) -> Any:
@@ -73,13 +75,13 @@ def _with_jacobian(f: Callable[..., Any], moving: list[int], *inputs: jax.Array)
         steps = [jnp.broadcast_to(s, v.shape) for s, v in zip(steps, at, strict=True)]
         return jax.jvp(moved, (at,), (steps,), has_aux=True)
 
-    values, slopes, others = over_basis(column, sum(v[0].size for v in at), at[0].dtype, 16)
+    values, slopes, others = over_basis(column, sum(v[0].size for v in at), at[0].dtype, _COLUMNS)
     values, others = jax.tree.map(lambda v: v[0], (values, others))
     return (values, slopes), others
 
 
 def reversible(program: Program) -> Callable[..., list[jax.Array]]:
-    """`program`, as one problem of `in_any_mode`. It reads only the inputs that it needs."""
+    """Returns `program` as one problem of `in_any_mode`, reading only the inputs it needs."""
     used = [i for i, v in enumerate(program.inputs) if v in {*program.consumers, *program.outputs}]
     part = Program(tuple(program.inputs[i] for i in used), program.ops, program.outputs)
     if any(var.dtype.kind == "c" for var in part.inputs if var.inexact):
@@ -100,7 +102,7 @@ def reversible(program: Program) -> Callable[..., list[jax.Array]]:
 
 @jax.custom_jvp
 def without_derivative(refused: jax.Array, value: jax.Array) -> jax.Array:
-    """Zero, with a derivative in `value` that is NaN where `refused`. Both have a leading batch."""
+    """Returns zeros whose derivative in `value` is NaN where `refused`. Both have a batch axis."""
     # It reads both, or under `vmap` JAX would give it fewer axes than its derivative.
     return (refused & jnp.isnan(value).any() & False).astype(value.real.dtype)
 

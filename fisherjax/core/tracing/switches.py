@@ -18,7 +18,7 @@ from fisherjax.core.tracing.program import Op, Program, Var, iterates
 _PRODUCTS = ("mul", "div", "dot_general")
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def switches(likelihood: Likelihood) -> tuple[Op, ...]:
     """Returns the operations at which the function may have a kink or a jump."""
     producer = likelihood.program.producer
@@ -26,7 +26,7 @@ def switches(likelihood: Likelihood) -> tuple[Op, ...]:
     return tuple(producer[op.outputs[0]] for op in found)
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def bends(likelihood: Likelihood) -> tuple[Op, ...]:
     """Returns the switches whose jumps in the score are sure to have mean zero."""
     return tuple(
@@ -61,7 +61,7 @@ def _meets_y(likelihood: Likelihood, switch: Op) -> bool:
     return any(meets(op) for op in program.ops if not reached.isdisjoint(op.inputs))
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def without_bends(likelihood: Likelihood) -> Likelihood:
     """Returns the function in which, under `Likelihood.near`, each bend stays on its side."""
     held = {op for op in bends(likelihood) if _is_plain(op)}

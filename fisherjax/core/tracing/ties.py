@@ -6,15 +6,15 @@ special case.
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import chain
 from operator import or_
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fisherjax.core.tracing.primitives import INCOMPLETE
-from fisherjax.core.tracing.program import Op, Program, Var
+from fisherjax.core.tracing.program import Op, Program
 from fisherjax.core.tracing.special_cases import Band, is_in_band
 
 _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
@@ -26,22 +26,18 @@ _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
 
 
 def ties(program: Program, suspects: Sequence[Op], bands: Sequence[Band]) -> Program:
-    """A program with the same inputs, which gives True if the derivatives need to be checked.
+    """Returns a program with the same inputs, which is True if the derivatives need a check.
 
     That is always, if a suspect is anything but a simple switch.
     """
-    verdict = Var((), np.dtype(bool))
-    if all(op.name in _ON_BOUNDARY for op in suspects):
-        operands = [*(op.inputs for op in suspects), *(band[:2] for band in bands)]
-        inputs = tuple(var for each in operands for var in each)
-        test = Op("ties", partial(_any_tie, suspects, bands), inputs, (verdict,))
-    else:
-        test = Op("ties", lambda: [jnp.asarray(True)], (), (verdict,))
-    return Program(program.inputs, (*program.ops, test), (verdict,))
+    if not all(op.name in _ON_BOUNDARY for op in suspects):
+        return program.then("ties", lambda: jnp.asarray(True), (), bool)
+    operands = chain(*(op.inputs for op in suspects), *(band[:2] for band in bands))
+    return program.then("ties", partial(_any_tie, suspects, bands), operands, bool)
 
 
-def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: Any) -> list[jax.Array]:
+def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: Any) -> jax.Array:
     operands = iter(values)
     found = [_ON_BOUNDARY[op.name](*(next(operands) for _ in op.inputs)) for op in switches]
     found += [is_in_band(band, next(operands), next(operands)) for band in bands]
-    return [reduce(or_, map(jnp.any, found), jnp.asarray(False))]
+    return reduce(or_, map(jnp.any, found), jnp.asarray(False))

@@ -54,7 +54,7 @@ def trace(
     owners: Sequence[Callable[..., Any]],
     origins: Sequence[Callable[[], Origin]] | None,
 ) -> tuple[Likelihood, list[Any]]:
-    """Trace `fn(theta, *data)` afresh, and return it with the values that it closes over.
+    """Returns `fn(theta, *data)`, traced afresh, and the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
@@ -127,9 +127,9 @@ class _Family:
         return {key: value for key, value in literals.items() if key not in numbers}
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _family(key: Any) -> _Family:
-    """A place to keep results, without keeping the jaxpr and its constants as an argument."""
+    """Returns a place for results, without keeping the jaxpr and its constants alive."""
     return _Family()
 
 

@@ -64,8 +64,8 @@ def _is_faint(theta: np.ndarray, information: np.ndarray) -> bool:
 def _is_noise(
     likelihood: Likelihood,
     order: int,
-    theta: Any,
-    consts: list[Any],
+    theta: Array,
+    consts: list[Array],
     information: jax.Array,
     sample: Columns,
 ) -> jax.Array:
@@ -79,7 +79,7 @@ def _is_noise(
     direction = Line(theta, consts, jnp.minimum(natural_scale(theta, information), size)).direction
     steps = _AWAY + eps**_APART * jnp.arange(_POINTS, dtype=theta.dtype)
 
-    def score(t: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
+    def score(t: jax.Array, row: list[Array], w: jax.Array) -> jax.Array:
         at = theta + t * direction
         f = likelihood.near(at, row, consts)
         return modes.gradient(lambda moved: jnp.sum((w > 0) * f(moved)))(at)
@@ -93,7 +93,7 @@ def _is_noise(
 
 
 @jit_if_traced()
-def without(matrix: Any, information: Any, absent: Any) -> tuple[Any, Any]:
+def without(matrix: Any, information: Array, absent: Any) -> tuple[Any, Any]:
     """Returns both with zeros for the `absent` parameters. The matrix keeps its derivatives."""
     xp = namespace((matrix, information, absent))
     matrix, absent = xp.asarray(matrix), xp.asarray(absent)

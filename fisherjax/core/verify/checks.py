@@ -148,7 +148,7 @@ def _doubtful_parts(evidence: Evidence) -> Iterator[tuple[Problem, Any]]:
 
 
 @jit(0, brief=True)
-def _divides_by_zero(likelihood: Likelihood, theta: Array, consts: list[Any]) -> jax.Array:
+def _divides_by_zero(likelihood: Likelihood, theta: Array, consts: list[Array]) -> jax.Array:
     """Returns whether a divisor, which all rows share, is next to 0."""
     test = likelihood.doubtful
     return test.part((likelihood.theta, *likelihood.consts), test.outputs)(theta, *consts)[0]

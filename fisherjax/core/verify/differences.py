@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.line import Line
 from fisherjax.core.engine.passes import Pass
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.tracing.program import iterates
 from fisherjax.core.tracing.ties import ties
 
@@ -42,7 +41,7 @@ class Differences(Pass):
         wrong, special = self._findings(line, chunk)
         return state + jnp.sum(jnp.stack([wrong, special]).any(axis=2) & chunk.mask, axis=1)
 
-    def flags(self, line: Line, chunk: Chunk) -> jax.Array:
+    def in_rows(self, line: Line, chunk: Chunk) -> jax.Array:
         return self._findings(line, chunk)[0]
 
     def _findings(self, line: Line, chunk: Chunk) -> tuple[jax.Array, jax.Array]:
@@ -59,7 +58,7 @@ class Differences(Pass):
         is_near = self._may_be_special(line, chunk)
         after_origin = jnp.where(is_near.any(), 1, first_short)
 
-        def jet(t: jax.Array, row: list[Any]) -> jax.Array:
+        def jet(t: jax.Array, row: list[Array]) -> jax.Array:
             f = self.likelihood.near(line.theta, row, line.consts)
             along = self.modes.jet(lambda t: f(line.theta + t * direction), t, self.order)
             return along.reshape(self.order + 1, -1)

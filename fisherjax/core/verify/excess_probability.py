@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.problem import Problem
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import fetched
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -50,12 +51,16 @@ def _has_a_term_for_each_response(likelihood: Likelihood) -> bool:
 
 @jit(0, brief=True)
 def _total(
-    likelihood: Likelihood, theta: Any, categories: Any, covariates: list[Any], consts: list[Any]
+    likelihood: Likelihood,
+    theta: Array,
+    categories: Array,
+    covariates: list[Any],
+    consts: list[Array],
 ) -> jax.Array:
     """Returns for each row the sum of those probabilities that are not negative."""
 
     def in_rows(y: jax.Array) -> jax.Array:
-        def one(row: list[Any]) -> jax.Array:
+        def one(row: list[Array]) -> jax.Array:
             responses = jnp.broadcast_to(y, likelihood.value.shape)
             return likelihood.program(theta, responses, *row, *consts)[0]
 

@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.job import Chunk
-from fisherjax.core.engine.passes import Arguments, Columns, Pass, RowGradients, write_rows
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.engine.passes import Arguments, RowGradients
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.program import Op
-from fisherjax.core.verify.differences import Differences
 
 
 class Found(NamedTuple):
@@ -29,10 +28,10 @@ class Faults(RowGradients):
     def checks(self) -> list[Op]:
         return [op for op in self.likelihood.program.ops if op.name == "outside"]
 
-    def flags(self, arguments: Arguments, chunk: Chunk) -> Found:
+    def in_rows(self, arguments: Arguments, chunk: Chunk) -> Found:
         return jax.vmap(partial(self._row, arguments), axis_size=len(chunk.mask))(*chunk.rows)
 
-    def _row(self, arguments: Arguments, row: list[Any], weight: Any) -> Found:
+    def _row(self, arguments: Arguments, row: list[Array], weight: Any) -> Found:
         theta, consts, filler = arguments
         program, modes = self.likelihood.program, self.modes
         counts = True if filler is None else weight != 0
@@ -59,27 +58,4 @@ class Faults(RowGradients):
             [(flags & counts, index) for flags, index in indices],
             ~jnp.isfinite(f(theta)) & counts,
             derivative & counts,
-        )
-
-
-@dataclass(frozen=True)
-class Located(Pass):
-    """Gives `job.flags` for all `n` rows."""
-
-    job: Faults | Differences
-    n: int
-
-    def chunk_rows(self, alone: bool) -> int:
-        return self.job.chunk_rows(alone)
-
-    def start(self, arguments: PyTree) -> PyTree:
-        data = [jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data]
-        weights = jnp.ones((1, *self.likelihood.value.shape))
-        chunk = Chunk(Columns(data, weights), jnp.ones(1, bool), 0)
-        shapes = jax.eval_shape(self.job.flags, arguments, chunk)
-        return jax.tree.map(lambda s: jnp.zeros((self.n, *s.shape[1:]), s.dtype), shapes)
-
-    def step(self, arguments: PyTree, state: PyTree, chunk: Chunk) -> PyTree:
-        return jax.tree.map(
-            partial(write_rows, chunk=chunk), state, self.job.flags(arguments, chunk)
         )

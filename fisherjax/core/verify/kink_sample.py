@@ -1,19 +1,17 @@
 """A sample that holds the few rows with a kink, if they carry a real share of the information."""
 
-from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.line import Line, natural_scale
-from fisherjax.core.engine.passes import RowGradients, write_rows
+from fisherjax.core.engine.passes import RowGradients
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
-from fisherjax.core.inputs.data import first_rows, rounded_count, scattered
-from fisherjax.core.runtime.arrays import Array, PyTree, namespace, on_host
+from fisherjax.core.inputs.data import scattered
+from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.tracing.likelihood import Likelihood, is_guard
 from fisherjax.core.tracing.primitives import LOOKUPS
 from fisherjax.core.tracing.switches import switches
@@ -30,8 +28,7 @@ def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
     if (count := even.n) >= problem.rows.n or problem.rows.is_stream or not _kinks_vary(likelihood):
         return even
     line = Line(problem.theta, problem.consts, natural_scale(problem.theta, information))
-    found = problem.rows.fold(_SquaredScores(likelihood, 1, rounded_count(problem.rows.n)), line)
-    squares, given = on_host(first_rows(found, problem.rows.n)), problem.rows.weights
+    squares, given = problem.each_row(_SquaredScores(likelihood, 1), line), problem.rows.weights
     xp = namespace((squares, given))
     weights = xp.ones_like(squares) if given is None else given
     sizes = xp.where((weights > 0) & xp.isfinite(squares), weights * squares, 0)
@@ -43,7 +40,7 @@ def kink_sample(problem: Problem, information: Array, most: int) -> Rows:
     return problem.rows.take(index, shares.astype(squares.dtype))
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _kinks_vary(likelihood: Likelihood) -> bool:
     """Whether the data may keep a kink in some rows and drop it in others."""
     program, own = likelihood.program, likelihood.per_row
@@ -58,18 +55,12 @@ def _kinks_vary(likelihood: Likelihood) -> bool:
     )
 
 
-@dataclass(frozen=True)
 class _SquaredScores(RowGradients):
-    """Gives the squared length of the score of each of `n` rows, in units of the line's scale."""
+    def in_rows(self, line: Line, chunk: Chunk) -> jax.Array:
+        """Returns the squared length of each row's score, in units of the line's scale."""
 
-    n: int
-
-    def start(self, line: Line) -> PyTree:
-        return jnp.zeros(self.n, self.dtype)
-
-    def step(self, line: Line, state: PyTree, chunk: Chunk) -> PyTree:
-        def square(row: list[Any]) -> jax.Array:
+        def square(row: list[Array]) -> jax.Array:
             score = self.modes.gradient(self.likelihood.near(line.theta, row, line.consts))
             return jnp.sum((line.scale * score(line.theta)) ** 2)
 
-        return write_rows(state, jax.vmap(square)(chunk.rows.data), chunk)
+        return jax.vmap(square)(chunk.rows.data)

@@ -28,6 +28,7 @@ _WIDE = 0.5  # standard errors of one observation
 _WIDE_FOR_A_TOTAL = 4.0  # which is a single observation, but may hold many kinks
 _ROWS = 256
 _NARROW = 1e-5  # a reach that crosses only the kinks at the point itself
+_SHORTEST = 1e-4  # reach, to which one that leaves the domain may shrink
 
 
 class Jumps(NamedTuple):
@@ -69,8 +70,8 @@ def _wide_reach(likelihood: Likelihood, sample: Columns) -> float:
 @jit(0)
 def _score_jumps(
     likelihood: Likelihood,
-    theta: Any,
-    consts: list[Any],
+    theta: Array,
+    consts: list[Array],
     curvature: Any,
     sample: Columns,
     reach: Any,
@@ -85,10 +86,10 @@ def _score_jumps(
     modes, count, dtype = likelihood.modes(2), jnp.sum(sample.weights), theta.dtype
     straightened = without_bends(likelihood)
 
-    def terms(moved: jax.Array, row: list[Any]) -> jax.Array:
+    def terms(moved: jax.Array, row: list[Array]) -> jax.Array:
         return straightened.near(theta, row, consts)(moved)
 
-    def term(moved: jax.Array, row: list[Any], w: jax.Array) -> jax.Array:
+    def term(moved: jax.Array, row: list[Array], w: jax.Array) -> jax.Array:
         return jnp.sum(w * terms(moved, row))
 
     def total(moved: jax.Array) -> jax.Array:
@@ -133,7 +134,7 @@ def _score_jumps(
         left_domain = ~jnp.isfinite(now).all()
         now = jnp.where(left_domain, 0, now)
         is_open = (jnp.abs(now) > _MATERIAL).any() | is_thorough
-        more = jnp.where(left_domain, reach > 1e-4, is_open & (panels < _FINEST))
+        more = jnp.where(left_domain, reach > _SHORTEST, is_open & (panels < _FINEST))
         stays = jnp.abs(now - previous) < jnp.abs(now) / 4
         return (
             jnp.where(left_domain, reach / 4, reach),

@@ -5,7 +5,6 @@ So it does for a reference class, but then some other label is 0.
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ import numpy as np
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Pass
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.runtime.arrays import PyTree, is_traced, on_host
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, on_host
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.primitives import SPREADS
 from fisherjax.core.tracing.program import Var
@@ -41,7 +40,7 @@ def with_checked_labels(problem: Problem) -> Problem:
     return replace(problem, has_valid_labels=~is_shifted.any())
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _encodings(likelihood: Likelihood) -> tuple[tuple[Var, int], ...]:
     """Returns the labels of each comparison with 0, 1, 2 ..., and the number of those classes."""
     program = likelihood.program
@@ -69,7 +68,7 @@ class _Labels(Pass):
         program, (data, weights) = self.likelihood.program, chunk.rows
         variables, counts = zip(*_encodings(self.likelihood), strict=True)
 
-        def seen(row: list[Any]) -> jax.Array:
+        def seen(row: list[Array]) -> jax.Array:
             labels = program.part(program.inputs, variables)(
                 arguments.theta, *row, *arguments.consts
             )

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from fisherjax.core.engine.line import Line
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.inputs.data import first_rows, rounded_count
 from fisherjax.core.inputs.names import stem
-from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.verify.differences import Differences
-from fisherjax.core.verify.faults import Faults, Located
+from fisherjax.core.verify.faults import Faults
 from fisherjax.errors import DataError, DerivativeError, FisherError, ModelError, listing, name_rows
+
+_BY_ENTRY, _MOST_TRIED = 16, 32  # parameters that are tried one by one, and else arrays
 
 
 class SpecialCase(DerivativeError):
@@ -23,13 +22,8 @@ class SpecialCase(DerivativeError):
         self.direction = direction
 
 
-def _locate(problem: Problem, job: Faults | Differences, arguments: PyTree) -> PyTree:
-    located = Located(job.likelihood, job.order, job, rounded_count(problem.rows.n))
-    return first_rows(jax.device_get(problem.rows.fold(located, arguments)), problem.rows.n)
-
-
 def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
-    """A phrase for the observations flagged in a (rows, observations in a row) array."""
+    """Returns a phrase for the observations flagged in a (rows, observations in a row) array."""
     if problem.joint and flags.size < max(2, problem.observations):
         return "for this data set", np.zeros(0, int)
     rows = np.flatnonzero(flags) + problem.rows.first
@@ -47,11 +41,11 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
     job = Faults(problem.likelihood, order)
 
     def any_in(part: Problem) -> bool:
-        missing, indices, *others = _locate(part, job, part.arguments())
+        missing, indices, *others = part.each_row(job, part.arguments())
         return any(flags.any() for flags in [*missing, *(pair[0] for pair in indices), *others])
 
     problem = problem.narrowed(any_in)
-    found = _locate(problem, job, problem.arguments())
+    found = problem.each_row(job, problem.arguments())
 
     def rows_of(flags: np.ndarray) -> np.ndarray:
         flags = flags[0] if problem.joint else flags
@@ -118,7 +112,7 @@ def not_finite(problem: Problem, order: int, parameters: np.ndarray) -> FisherEr
 def not_confirmed(problem: Problem, job: Differences, line: Line, is_special: bool) -> FisherError:
     """Returns the error for derivatives that differences along `line` contradict."""
     problem = problem.narrowed(lambda part: _fails(part, job, line))
-    place, rows = _where(problem, _locate(problem, job, line))
+    place, rows = _where(problem, problem.each_row(job, line))
     suspected, moving = _suspected(problem, job, line)
     if problem.likelihood.doubts_only_divisors:  # the information that gave the scale is noise
         is_special, line = True, line._replace(scale=np.maximum(np.abs(problem.theta), 1))
@@ -151,11 +145,11 @@ def _fails(problem: Problem, job: Differences, line: Line) -> bool:
 def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.ndarray]:
     """Returns the leaves of the parameters that fail when they alone move, and their entries."""
     names, scale = problem.layout.names, np.asarray(line.scale)
-    owner = np.array(names if len(names) <= 16 else list(map(stem, names)))
+    owner = np.array(names if len(names) <= _BY_ENTRY else list(map(stem, names)))
     labels = list(dict.fromkeys(owner.tolist()))
     failing = [
         label
-        for label in labels[:32]
+        for label in labels[:_MOST_TRIED]
         if _fails(problem, job, line._replace(scale=scale * (owner == label)))
     ]
     return listing(failing or labels), np.isin(owner, failing or labels)

@@ -27,7 +27,7 @@ _POWERS = _SCALINGS | {"square", "integer_pow", "add"}
 _BENDS = COMPARISONS | {"abs", "max", "min", "clamp", "logaddexp", "cosh", "tanh"}
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def bends_residuals(likelihood: Likelihood) -> bool:
     """Whether the function can turn sharply where a response meets its prediction."""
     program, from_y = likelihood.program, likelihood.from_y

@@ -21,7 +21,7 @@ type Groups = tuple[Array, int]  # each row's code, and a number above all codes
 
 
 def read_groups(ids: Any, kept: Array) -> Groups:
-    """Rows that are not `kept` may have any id."""
+    """Returns the groups that `ids` name. Rows that are not `kept` may have any id."""
     return coded(read_labels(ids, kept))
 
 
@@ -41,12 +41,12 @@ def _coded(labels: Array) -> Groups:
 
 
 def crossed(ways: Sequence[Groups]) -> Groups:
-    """The groups of rows that agree in all of these ways."""
+    """Returns the groups of rows that agree in all of these ways."""
     return reduce(lambda a, b: _coded(a[0] * b[1] + b[0]), ways)
 
 
 def occupied(groups: Groups, kept: Array) -> Any:
-    """How many groups hold a row that is `kept`."""
+    """Returns how many groups hold a row that is `kept`."""
     codes, size = groups
     if is_traced((codes, kept)):
         return jnp.zeros(size, bool).at[codes].max(kept).sum()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from fisherjax.errors import InferenceError
 from fisherjax.inference.covariance.base import Covariance, Sandwich
 from fisherjax.inference.covariance.groups import cross_product, group_scores
 from fisherjax.inference.fitting.task import Task
-from fisherjax.information.expectation.quadrature.integral import Integral
 
 
 @dataclass(frozen=True)

@@ -20,12 +20,14 @@ _REWRITE = (
     "jax.nn.log_sigmoid(eta), norm.logcdf(z), jnp.log(-jnp.expm1(-rate)), or xlogy(y, p) for "
     "y * log(p)."
 )
+_MOVING = 1e-3  # a parameter's share of the last long step, from which it is named
+_STATIONARY = 1e-3  # a gradient in standard errors that is as good as 0
 
 
 @np.errstate(all="ignore")
 def failure(task: Task, found: Outcome, start: Array) -> FisherError:
     names, rows = task.subset.names, np.zeros(0, int)
-    moving = abs(found.heading) > 1e-3 * abs(found.heading).max()
+    moving = abs(found.heading) > _MOVING * abs(found.heading).max()
     headed = listing(
         [f"{names[i]} {'up' if found.heading[i] > 0 else 'down'}" for i in np.flatnonzero(moving)],
         12,
@@ -167,7 +169,7 @@ def _saddle_note(task: Task, theta: Array) -> str:
         return ""
     at = task.expansion(2)(theta)
     inverse = invert(at.matrix)
-    if not inverse.indefinite or abs(at.gradient * inverse.scale).max() > 1e-3:
+    if not inverse.indefinite or abs(at.gradient * inverse.scale).max() > _STATIONARY:
         return ""
     return (
         " The search met a saddle or a minimum, where the gradient is zero and the likelihood "

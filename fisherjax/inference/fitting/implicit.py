@@ -18,11 +18,11 @@ from fisherjax.inference.fitting.task import Task
 
 
 def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
-    """The estimate, and the value and the matrix there, with derivatives of any order."""
+    """Returns the estimate, and the value and the matrix there, with derivatives of any order."""
     objective, smooth = task.expansion(task.order, differentiable=True), found.status != Status.KINK
 
     def stationary(theta: jax.Array, at: PyTree) -> Callable[..., jax.Array]:
-        """One Newton step has the same first derivative as the estimate."""
+        """Returns one Newton step, which has the same first derivative as the estimate."""
         if task.no_hessian:
             raise task.no_hessian
         objective, box, smooth = at
@@ -55,7 +55,7 @@ def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
 
 
 def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: PyTree) -> PyTree:
-    """`value`, with the derivatives of the function `rule(value, arguments)` at `arguments`."""
+    """Returns `value`, with the derivatives of `rule(value, arguments)` at `arguments`."""
     leaves, tree = jax.tree.flatten(arguments)
     traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
 

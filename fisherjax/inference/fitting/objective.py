@@ -108,7 +108,7 @@ def landmarks(problem: Problem) -> np.ndarray:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KnotFinder:
-    consts: list[Any]
+    consts: list[Array]
     rows: Columns
     likelihood: Likelihood = field(metadata=_STATIC)
 

@@ -41,6 +41,7 @@ _CLOSE_ON_A_SAMPLE, _CLOSE_BY_SQUARES = 10.0, 1e-4  # decrements at which a roug
 # change in the value that a parameter without effect may cause.
 _INFORMED, _LEVEL = 0.5, 0.5
 _TIE = 1e-6  # between the values of two starts, within which a finite minimum is preferred
+_ORDINARY = 0.7  # the middle of the values that a parameter which may cancel out is tried at
 
 
 class Search(NamedTuple):
@@ -194,7 +195,7 @@ def _is_level(evaluate: Any, start: Array, absent: Array, box: Box) -> Any:
     xp = namespace((start, absent))
 
     def compare() -> Any:
-        moved = box.clip(xp.where(absent, xp.tanh(start) / 2 + 0.7, start))
+        moved = box.clip(xp.where(absent, xp.tanh(start) / 2 + _ORDINARY, start))
         values, rounding, _ = each(evaluate, xp.stack([start, moved]))
         slack = np.finfo(start.dtype).eps ** _LEVEL * abs(values[0]) + rounding.sum()
         return ~(abs(values[1] - values[0]) > slack)

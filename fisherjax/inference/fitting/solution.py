@@ -27,6 +27,7 @@ from fisherjax.inference.fitting.search import Search, search
 from fisherjax.inference.fitting.task import Task
 
 _UNCHANGED = 0.6  # the relative change in the value, as a power of epsilon, that is only rounding
+_ROUNDINGS = 100  # of the gradient, by which the last step's value was only predicted
 
 
 @dataclass(frozen=True)
@@ -51,16 +52,14 @@ class Solution:
         return self.theta + self.offset
 
     def require_unchanged(self, model_too: bool) -> None:
-        """A fit holds its arrays without copying them, and some questions trace its model again."""
+        """Raises if the arrays, which a fit does not copy, or the model have changed since."""
         task = replace(self.task) if model_too else self.task
         at = task.expansion(self.task.order)(frozen(self.theta))
         if is_traced((at, self.value)) or not self.ok:
             return
         noise = np.finfo(at.value.dtype).eps ** _UNCHANGED * at.magnitude + self.effort.noise
-        if (
-            not abs(at.value - self.value)
-            <= noise + 100 * resolution(self.theta, at) * at.magnitude**0.5
-        ):
+        noise += _ROUNDINGS * resolution(self.theta, at) * at.magnitude**0.5
+        if not abs(at.value - self.value) <= noise:
             raise InferenceError(
                 "The data, or a value that the model reads from outside, have changed since this "
                 "fit. Fit again. In a loop, bind such a value with functools.partial."

@@ -37,7 +37,7 @@ def least_squares(model: Model, given: Given) -> Term | None:
     return term(body_problem(problem, seam), Squares(seam.body, 1, False, False, seam))
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _seam(whole: Likelihood) -> Seam:
     return Seam(body_of(whole, whole.extras, generic_sum, with_y=True), whole.extras, ())
 

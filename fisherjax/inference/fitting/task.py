@@ -135,13 +135,13 @@ class Task:
         return self.problem.at(theta)
 
     def released(self, theta: Array) -> "Task":
-        """The task with no parameter fixed, starting from this point of the restricted one."""
+        """Returns the task with no parameter fixed, starting from `theta` of this one."""
         whole = self.subset.filled(theta)
         subset = Subset(self.subset.whole, np.ones(len(whole), bool), whole)
         return replace(self, given=replace(self.given, theta=whole, layout=subset))
 
     def starts(self, others: Any) -> Array:
-        """(starts, free parameters)."""
+        """Returns the task's start and the `others`, shaped (starts, free parameters)."""
         if isinstance(others, Mapping | Number):
             raise ParameterError("starts must be a list of further starts, each shaped like start.")
         found = [self.given.theta]
@@ -172,7 +172,7 @@ def read_task(
     max_steps: int,
     dtype: DTypeLike | None,
 ) -> Task:
-    """`inputs` holds y, x, weights and sampling_weights."""
+    """Returns the checked task. `inputs` holds y, x, weights and sampling_weights."""
     if prior is not None and not callable(prior):
         raise ModelError("prior must be a function prior(params) that returns a log-density.")
     if not isinstance(max_steps, Integral) or max_steps < 1:

@@ -1,5 +1,6 @@
 """The expected information of a Gaussian: Jᵀ C⁻¹ J + ½ tr(C⁻¹ dC C⁻¹ dC)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, Self
@@ -66,14 +67,14 @@ class ClosedForm(Expectation):
 
     def mean_of(self, fn: OfLogs) -> jax.Array:
         def from_standard(z: jax.Array, *x: PyTree) -> tuple[jax.Array, jax.Array]:
-            """In standard deviations, even a masked row has a density."""
+            """Returns y for z in standard deviations, in which even a masked row has a density."""
             mean, noise = self.noise(self.given.params, *x)
             return mean + noise.colour(jnp.broadcast_to(z, mean.shape)), norm.logpdf(z)
 
         return integrated_mean(self.model, self.given, fn, from_standard)
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
     def summary(mean: jax.Array, *values: jax.Array) -> jax.Array:
         noise = kind(values[-1])
@@ -137,7 +138,7 @@ class GaussianPass(SeamPass):
         return _over_rows(root, len(jacobian), linear[_WHITENING].value, jacobian)
 
 
-def _over_rows(f: Any, n: int, *arguments: Any) -> jax.Array:
-    """An argument with one row serves all `n`, so a shared factor is solved with all at once."""
+def _over_rows(f: Callable[..., Any], n: int, *arguments: Any) -> jax.Array:
+    """Returns `f` of each row. An argument with one row serves all `n`, and is factored once."""
     axes = [0 if len(value) > 1 else None for value in arguments]
     return jax.vmap(f, axes, axis_size=n)(*(v if len(v) > 1 else v[0] for v in arguments))

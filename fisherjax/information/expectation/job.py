@@ -17,7 +17,7 @@ from fisherjax.core.engine.cuts.stops import without_stops
 from fisherjax.core.engine.information import Information
 from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.runtime.arrays import frozen, is_traced
+from fisherjax.core.runtime.arrays import Array, frozen, is_traced
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.core.tracing.program import Program, Var, total_size
 from fisherjax.core.tracing.reversal import if_moved
@@ -29,7 +29,7 @@ def unstopped(problem: Problem) -> Problem:
 
 
 def body_problem(problem: Problem, seam: Seam) -> Problem:
-    """The problem of the seam's body. A gradient through a solver needs its second derivatives."""
+    """Returns the problem of the seam's body. Differentiating a solver there needs order 2."""
     body = seam.body
     solved = [var for op in body.suspects if "custom_vjp_call" in op.names for var in op.inputs]
     feeding = body.program.part(body.program.inputs, solved)
@@ -57,14 +57,14 @@ def require_jacobian_room(seam: Seam, columns: int) -> None:
 class Point(NamedTuple):
     """Parameters and `n` rows, in the order of `in_theta`'s arguments."""
 
-    theta: Any
-    consts: list[Any]
-    data: list[Any]
+    theta: Array
+    consts: list[Array]
+    data: list[Array]
     n: int
 
 
 def tested(program: Program, known: Sequence[Var], values: list[Any], point: Point) -> jax.Array:
-    """A test of a likelihood's inputs in each row, which reuses its `values` of what is `known`."""
+    """Returns `program` in each row, reusing the `values` of what is `known`."""
     theta, consts, data, values = frozen((*point[:3], values))
     part = program.part((*known, *program.inputs), program.outputs)
     each = jax.vmap(lambda own, row: part(*own, theta, *row, *consts)[0], axis_size=point.n)
@@ -117,7 +117,7 @@ class SeamPass(Information):
         require_jacobian_room(self.seam, total_size((*self.cut.etas, *self.cut.direct)))
 
     def common(self, shared: Shared) -> list[Linear | None]:
-        """Those of the seam's values that serve every row, with a leading axis of 1."""
+        """Returns those of the seam's values that serve every row, with a leading axis of 1."""
         etas = [jnp.zeros(var.shape, var.dtype) for var in self.cut.etas]
         row = [jnp.zeros(var.shape, var.dtype) for var in self.likelihood.data]
         return jax.tree.map(lambda v: v[None], self._linear(shared, etas, row, per_row=False))
@@ -125,7 +125,7 @@ class SeamPass(Information):
     def linear(
         self, common: list[Linear | None], local: Local, flags: Flags
     ) -> tuple[list[Linear], Flags]:
-        """All of the seam's values, with a leading axis of rows, or of 1, and the new flags."""
+        """Returns the seam's values, with a leading axis of rows or of 1, and the new flags."""
         own = jax.vmap(
             lambda etas, row: self._linear(local.shared, etas, row, per_row=True),
             axis_size=len(local.weights),
@@ -170,11 +170,11 @@ class SeamPass(Information):
         """Raises the cause, if `middle` refused some rows. A closed form refuses none."""
 
     def row_information(self, linear: list[Linear], point: Point, width: int) -> RowInformation:
-        """For Jacobians with `width` columns."""
+        """Returns J and F for each row, from Jacobians with `width` columns."""
         raise NotImplementedError
 
     def columns(self, linear: list[Linear], n: int, width: int) -> jax.Array:
-        """The J of `row_information`, which is linear in the Jacobians."""
+        """Returns the J of `row_information`, which is linear in the Jacobians."""
         raise NotImplementedError
 
     def factor(self, jacobian: jax.Array) -> Factor:
@@ -182,7 +182,7 @@ class SeamPass(Information):
         return Factor(jacobian[..., :m], jacobian[..., m:])
 
     def _linear(
-        self, shared: Shared, etas: list[Any], row: list[Any], per_row: bool
+        self, shared: Shared, etas: list[Any], row: list[Array], per_row: bool
     ) -> list[Linear | None]:
         cut, seam = self.cut, self.seam
 
@@ -197,11 +197,13 @@ class SeamPass(Information):
         return [next(found) if is_wanted(var) else None for var in (*seam.varying, *seam.fixed)]
 
 
-def in_theta(seam: Seam, theta: Any, consts: list[Any], data: list[Any], n: int) -> list[Linear]:
-    """The seam's values for `n` rows, with dense Jacobians in theta. Shared ones have one row."""
+def in_theta(
+    seam: Seam, theta: Array, consts: list[Array], data: list[Array], n: int
+) -> list[Linear]:
+    """Returns the seam's values and Jacobians in theta for `n` rows. Shared ones have one row."""
     body = seam.body
 
-    def linear(row: list[Any]) -> list[Linear]:
+    def linear(row: list[Array]) -> list[Linear]:
         rest = dict(zip((*body.data, *body.consts), (*row, *consts), strict=True))
         return linearize(body, {body.theta: theta}, rest, seam.varying, seam.fixed)
 

@@ -39,13 +39,13 @@ class Seam:
 
 
 def generic_sum(value: jax.Array) -> jax.Array:
-    """A sum of the entries, with weights that have no relation that a model could share."""
+    """Returns a sum of the entries, with weights that have no relation that a model could share."""
     weights = 2 + jnp.cos(jnp.arange(value.size, dtype=value.dtype) ** 1.5)
     return jnp.sum(weights.reshape(value.shape) * value)
 
 
 def _summary(count: int, *values: jax.Array) -> jax.Array:
-    """Finite unless a value is NaN, and with the derivatives of the first `count`."""
+    """Returns a sum that is finite unless a value is NaN, with derivatives in the first `count`."""
     finite = [jnp.where(jnp.isinf(v), 0, v) for v in values if jnp.issubdtype(v.dtype, jnp.inexact)]
     terms = [generic_sum(v.real + v.imag) * (i < count) for i, v in enumerate(finite)]
     return sum(terms, jnp.zeros(()))
@@ -57,7 +57,7 @@ def body_of(
     summary: Callable[..., jax.Array],
     with_y: bool = False,
 ) -> Likelihood:
-    """What leads to `inputs`, with the value `summary(*inputs)`, or NaN for a wrong index."""
+    """Returns what leads to `inputs`. Its value is their `summary`, or NaN for a wrong index."""
     program, value = whole.program, Var((), whole.theta.dtype)
     checks = (op.outputs[0] for op in program.ops if op.name == "outside")
     flags = [flag for flag in checks if with_y or flag not in whole.from_y]
@@ -76,9 +76,9 @@ def body_of(
     return Likelihood(part, whole.theta, data, whole.consts, whole.read[skip:], ())
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def split_at_y(whole: Likelihood, centred: bool, entrywise: bool) -> tuple[Seam, Head]:
-    """The seam and the head. The `extras` of `whole` are the last of the fixed values.
+    """Returns the seam and the head. The `extras` of `whole` end the fixed values.
 
     With `centred`, y ranges over the whole line. With `entrywise`, the head serves one entry of y.
     """
@@ -104,7 +104,7 @@ def split_at_y(whole: Likelihood, centred: bool, entrywise: bool) -> tuple[Seam,
 
 
 def _without_body_checks(whole: Likelihood) -> Likelihood:
-    """The head keeps only the checks of indices that come from y."""
+    """Returns the function with only those checks of indices that come from y."""
     program = whole.program
     if not (poison := program.made_by(whole.value, "poison")):
         return whole
@@ -116,7 +116,7 @@ def _without_body_checks(whole: Likelihood) -> Likelihood:
 
 
 def _with_locations(whole: Likelihood) -> tuple[Likelihood, tuple[tuple[Var, int], ...]]:
-    """Find each `mu` in a density that sees only `y - mu`, and give it a variable of its own.
+    """Returns the function with a variable of its own for each `mu` in `y - mu`, and those.
 
     The expectation is the same at `mu = 0`. There no digits are lost, and rows often coincide.
     """
@@ -142,7 +142,7 @@ def _finite_or_nan(value: Any) -> list[jax.Array]:
 
 
 def _narrowest(whole: Likelihood, kept: set[Var], entrywise: bool) -> tuple[Var, ...]:
-    """The fewest values from which the head's dependence on theta follows by cheap steps.
+    """Returns the fewest values through which theta reaches the head by cheap steps.
 
     A Poisson head reads λ and log λ. Scores in those two would be large, and cancel.
     """

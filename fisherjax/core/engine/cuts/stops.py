@@ -13,9 +13,9 @@ from fisherjax.core.tracing.primitives import MOVES
 from fisherjax.core.tracing.program import Op, Program, Var, iterates
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def without_stops(likelihood: Likelihood) -> Likelihood:
-    """The same function, with what it stops computed from a second copy of theta.
+    """Returns the same function, with what it stops computed from a second copy of theta.
 
     That copy is a new last constant.
     """

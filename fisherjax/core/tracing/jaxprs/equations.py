@@ -18,7 +18,7 @@ from fisherjax.core.runtime.internals import (
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
-    """The equations and the constants of an open or a closed jaxpr."""
+    """Returns the equations and the constants of an open or a closed jaxpr."""
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
@@ -71,7 +71,7 @@ def is_foreign(eqn: JaxprEqn) -> bool:
 
 
 def largest_value(jaxpr: Any) -> int:
-    """The most numbers in a value that is computed."""
+    """Returns the most numbers in a value that is computed."""
     sizes = [getattr(var.aval, "size", 0) for eqn in jaxpr.eqns for var in eqn.outvars]
     inner = (largest_value(body) for eqn in jaxpr.eqns for body in nested(eqn.params))
     return max([1, *sizes, *inner])

@@ -17,7 +17,7 @@ _STRUCTURES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def fingerprint(value: Any) -> Any:
-    """A hashable value that is equal for two parameters of an equation only if they act alike."""
+    """Returns a hashable value that two parameters of equations share only if they act alike."""
     if isinstance(opened(value)[0], Jaxpr):
         jaxpr, consts = opened(value)
         if jaxpr not in _STRUCTURES:  # a jitted function brings the same jaxpr to every trace

@@ -24,7 +24,7 @@ _DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
 
 
 def flatten(closed: Any, dtype: np.dtype, *, hoist: Iterable[Any] | None = None) -> Program:
-    """Inline calls, merge repeated operations, drop unused ones, and make every float `dtype`.
+    """Returns the program, with calls inlined, repeats merged and every float of type `dtype`.
 
     With `hoist`, its constants and then the `float_literals` of these keys become its last inputs.
     """
@@ -156,7 +156,7 @@ def body_of_call(op: Op, dtype: np.dtype) -> Program | None:
 def rewrite_bodies(
     op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var], dict[Var, Var]], Program]
 ) -> Op:
-    """`op` with `rewrite(body, operands, carries)` for each body, if it is control flow.
+    """Returns `op` with `rewrite(body, operands, carries)` for each body, if it is control flow.
 
     `carries` maps an input of the body to the output that feeds it.
     Solvers from other libraries, known by their own derivative rules, are left as they are.

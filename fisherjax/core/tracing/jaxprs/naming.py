@@ -22,7 +22,7 @@ _JITTED: dict[Any, Any] = {"betaln": (betaln, 2), "sinc": (jnp.sinc, 1)}  # and 
 
 
 def name_of(eqn: JaxprEqn) -> str:
-    """The name of the primitive, or of the function if its derivatives are known to be right."""
+    """Returns the primitive's name, or the function's if its derivatives are known to be right."""
     function = jax_function(eqn)
     has_rule = eqn.primitive.name == "custom_jvp_call" or _is_original(eqn, function)
     if function is None or not has_rule or function not in SMOOTH_RULES | SMOOTH_FUNCTIONS:
@@ -62,7 +62,7 @@ def _transposes(eqn: JaxprEqn) -> bool:
 
 
 def contents(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
-    """The names of the operations in a box that matter, and the numbers that they all compute."""
+    """Returns the names that matter inside a box, and how many numbers it computes."""
     names: set[str] = set()
     work = 0
     if name_of(eqn) not in SMOOTH_RULES:
@@ -79,7 +79,7 @@ def contents(eqn: JaxprEqn) -> tuple[frozenset[str], int]:
 
 
 def _own_names(eqn: Any) -> set[str]:
-    """A comparison of integers bends nothing, but the truncation that made them may."""
+    """Returns the names of `eqn`. Comparing integers bends nothing, but a truncation may."""
     name = name_of(eqn)
     if name in COMPARISONS and eqn.invars[0].aval.dtype.kind in "iub":
         return set()

@@ -30,14 +30,14 @@ _PLAIN = ELEMENTWISE | LOOKUPS | MOVES
 
 
 def from_data(program: Program, data: Iterable[Var]) -> set[Var]:
-    """What is computed from the values of the data. Counting a mask makes no such index."""
+    """Returns what is computed from the values of the data. Counting a mask makes no such index."""
     return program.downstream(data, lambda op, var: var.dtype != bool)
 
 
 def check_indices(
     program: Program, data: Sequence[Var], parameters: Sequence[Var], dtype: np.dtype
 ) -> Program:
-    """The same function, but NaN if it uses an index from `data` that is out of range.
+    """Returns the same function, but NaN if it uses an index from `data` that is out of range.
 
     So too if it reads past the end at an index that depends on neither `data` nor `parameters`,
     or if a long array of such codes has a negative one for a table of parameters.
@@ -136,7 +136,7 @@ def _if_selected(need: Conditions, _: Any, flags: Any, *predicates: Any) -> list
 
 
 def _unbroadcast(program: Program, predicate: Var) -> Var:
-    """`mask`, for `mask[:, None]` spread over later axes."""
+    """Returns `mask`, for `mask[:, None]` spread over later axes."""
     while op := program.made_by(predicate, "broadcast_in_dim"):
         (smaller,), axes = op.inputs, op.params["broadcast_dimensions"]
         if tuple(axes) != tuple(range(len(axes))):
@@ -179,7 +179,7 @@ def _poison(value: jax.Array, *flags: jax.Array) -> list[jax.Array]:
 
 
 def _bounds(program: Program, op: Op) -> Iterator[Bound]:
-    """The indices that `op` uses, first as the user wrote them and then as JAX passes them on."""
+    """Yields the indices of `op`, as the user wrote them and then as JAX passes them on."""
     for index, last in _operands(program, op):
         yield from _unwrapped(program, index)
         yield index, last
@@ -215,7 +215,7 @@ def _is_deliberate(program: Program, gather: Op) -> bool:
 
 
 def _unwrapped(program: Program, index: Var) -> Iterator[Bound]:
-    """Each `i` in the `where(i < 0, i + n, i)` by which jax.numpy made `index`."""
+    """Yields each `i` in the `where(i < 0, i + n, i)` by which jax.numpy made `index`."""
     if move := program.made_by(index, *MOVES):
         for var in move.inputs:
             yield from _unwrapped(program, var)

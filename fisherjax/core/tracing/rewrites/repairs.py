@@ -109,7 +109,7 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
 
 
 def _without_overflow(program: Program, convert: Op) -> Op:
-    """A conversion of integer products to floats, with the products taken after it: `income**4`.
+    """Returns a conversion to floats that comes before integer products, as in `income**4`.
 
     Sums and differences of the integers themselves stay exact.
     """
@@ -137,13 +137,13 @@ def _without_overflow(program: Program, convert: Op) -> Op:
 
 
 def _confined(domain: Range, together: bool, value: Any) -> list[jax.Array]:
-    """NaN outside the domain. Entries that hold `together` along the last axis fail together."""
+    """Returns NaN outside the domain. With `together`, a whole last axis fails at once."""
     tested = value.min(axis=-1, keepdims=True) if together else value
     return [nan_outside(domain, tested, value)]
 
 
 def _times_log_complement(program: Program, op: Op, active: set[Var], rows: set[Var]) -> Op | None:
-    """`(1 - y) * log(1 - p)` as an `xlogy`, so that a `p` which is rounded to 1 is no edge."""
+    """Returns `(1 - y) * log(1 - p)` as an `xlogy`, so that a `p` rounded to 1 is no edge."""
     for count, factor in (op.inputs, op.inputs[::-1]):
         log = program.made_by(factor, "log", "log1p")
         if log and count in rows and count not in active and factor in rows and factor in active:
@@ -154,7 +154,7 @@ def _times_log_complement(program: Program, op: Op, active: set[Var], rows: set[
 
 
 def _without_pole(name: str, count: Any, p: Any) -> list[jax.Array]:
-    """0 log p has no derivative in p, even if a probability has been rounded to 0 or 1.
+    """Returns count · log p, which for a count of 0 has no slope even if p is rounded to 0 or 1.
 
     Beyond that pole it is NaN, where JAX's 0 would reward a negative mean.
     """
@@ -170,12 +170,12 @@ def _is_square(op: Op) -> bool:
 
 
 def _modulus_squared(z: Any) -> list[jax.Array]:
-    """`abs(z)**2`, which is smooth at 0 though `abs` is not."""
+    """Returns `abs(z)**2`, which is smooth at 0 though `abs` is not."""
     return [z.real**2 + z.imag**2 if jnp.iscomplexobj(z) else z * z]
 
 
 def _extreme(larger: bool, a: Any, b: Any) -> list[jax.Array]:
-    """`max` or `min`, differentiated at a tie as if `a` were just above `b`, as `abs` is at 0.
+    """Returns `max` or `min`, with the slope at a tie that it has if `a` is just above `b`.
 
     JAX averages the two sides instead, which is wrong for smooth functions that are written in
     pieces: `betaln(a, b)` at a = b, or `max(z, 0) + log1p(exp(-abs(z)))` at 0.

@@ -79,6 +79,6 @@ def decide_narrowly(program: Program, columns: Widths, others: set[Var]) -> tupl
 
 
 def _round(dtype: np.dtype, value: Any) -> list[jax.Array]:
-    """XLA may drop a conversion there and back, but not this."""
+    """Returns `value` rounded to `dtype`. XLA may drop a conversion there and back."""
     info = jnp.finfo(dtype)
     return [jax.lax.reduce_precision(value, info.nexp, info.nmant)]

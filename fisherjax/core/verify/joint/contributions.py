@@ -26,10 +26,11 @@ _FAR_REACHING = 20  # terms that one row reaches, where a run of zeros in a seri
 _BOTH_WAYS = 0.1  # the spillovers to one side of a row, as a share of those to the other
 _MATERIAL = 0.02  # the spillovers as a share of the row's own response
 _OWN, _IN_ORDER = 0.1, 0.75  # the share of the largest response at a row's own place, and how often
+_OFF_ZERO = 1e-2  # for a coefficient of exactly 0, at which a covariate has no effect to see
 
 
 def require_whole_parts(problem: Problem, labels: Array | None = None) -> Any:
-    """Rows must not push the terms of other `labels` one way. By default each term has its own."""
+    """Returns whether no row pushes the terms of other `labels`, or other terms, one way."""
     if not (joint := joint_view(problem)) or not (sites := predictors(joint.likelihood)):
         return np.True_
     labels = np.arange(problem.observations) if labels is None else labels
@@ -45,7 +46,7 @@ def require_whole_parts(problem: Problem, labels: Array | None = None) -> Any:
 
 
 def require_row_order(problem: Problem, labels: Array, role: str) -> Any:
-    """If each row has a contribution, it must be in that row's place, or have its label."""
+    """Returns whether each row's contribution is in that row's place, or has its label."""
     if not problem.joint or not (sites := reordered_leaves(problem.likelihood)):
         return np.True_
     found = _sensitivity(problem, sites, labels)
@@ -62,7 +63,7 @@ def require_row_order(problem: Problem, labels: Array, role: str) -> Any:
 
 
 def require_weighable(problem: Problem) -> Any:
-    """A weight must be able to act on a row through its contribution alone, as in a time series."""
+    """Returns whether a weight can act on a row through its contribution alone."""
     if problem.rows.weights is None or not (joint := joint_view(problem)):
         return np.True_
     weights, ok = frozen(joint.rows.weights[0]), np.True_
@@ -84,8 +85,7 @@ def require_weighable(problem: Problem) -> Any:
 
 def _sensitivity(problem: Problem, sites: tuple[Site, ...], labels: Array) -> Sensitivity:
     problem = problem.constant()
-    # At a coefficient of exactly 0, a covariate would have no effect to see.
-    theta = problem.theta + (problem.theta == 0) * problem.theta.dtype.type(1e-2)
+    theta = problem.theta + (problem.theta == 0) * problem.theta.dtype.type(_OFF_ZERO)
     inputs = [theta, *(leaf[0] for leaf in problem.rows.data), *problem.consts]
     found = sensitivities(problem.likelihood, sites, inputs, labels)
     return host_or_traced(found)

@@ -26,6 +26,7 @@ _STEP = 0.05  # of a change, as a share of the spread of the values
 _ROUNDINGS = 16  # of a contribution, below which it has not responded
 _LOCAL = ELEMENTWISE | MOVES | COMPARISONS | LOGIC | {"poison", "outside", "is_finite"}
 _REORDERINGS = frozenset({"sort", "gather", "scatter", "rev"})
+_INVARIANT = 1e-3  # the response to all rows, as a share of that to one, which counts as none
 
 
 class Site(NamedTuple):
@@ -65,7 +66,7 @@ def _from_rows(likelihood: Likelihood) -> set[Var]:
     return program.downstream([*likelihood.data, *arrays])
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def predictors(likelihood: Likelihood) -> tuple[Site, ...]:
     """Returns where the parameters first meet the rows, if far rows meet after that."""
     program, rows = likelihood.program, _from_rows(likelihood)
@@ -94,7 +95,7 @@ def _is_local(likelihood: Likelihood, op: Op, moving: set[Var]) -> bool:
     return op.name in ("reduce_sum", "reduce_max", "dot_general") and max(axes) == axes[-1] == 1
 
 
-@lru_cache(maxsize=128)
+@lru_cache
 def reordered_leaves(likelihood: Likelihood) -> tuple[Site, ...]:
     """Returns the data with a row for each contribution, if the function may reorder them."""
     rows, size = _from_rows(likelihood), likelihood.value.size
@@ -142,7 +143,7 @@ def sensitivities(
 
     sums = jax.lax.map(trial, (which.ravel(), rows.ravel()))
     sums = Sensitivity(*(v.reshape(*rows.shape, *v.shape[1:]) for v in sums), None)  # type: ignore[call-arg]
-    is_invariant = sums.largest[:, -1] <= 1e-3 * sums.largest[:, :-1].max(axis=1)
+    is_invariant = sums.largest[:, -1] <= _INVARIANT * sums.largest[:, :-1].max(axis=1)
     return jax.tree.map(lambda v: v[:, :-1], sums)._replace(is_invariant=is_invariant)
 
 

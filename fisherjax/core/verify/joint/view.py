@@ -1,12 +1,11 @@
 """A model for one row that closes over all the rows, seen as the joint model that it is."""
 
-from typing import Any
-
 import jax
 
 from fisherjax.core.engine.passes import Pass
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.trace import trace
 
@@ -26,7 +25,7 @@ def joint_view(problem: Problem) -> Problem | None:
     job = Pass(likelihood, 1)
     size = min(problem.rows.n, job.chunk_rows(alone=True))
 
-    def terms(theta: Any, *data: Any) -> jax.Array:
+    def terms(theta: Array, *data: list[Array]) -> jax.Array:
         values = before(theta, *problem.consts)
         return jax.lax.map(lambda row: after(*values, *row)[0], data, batch_size=size)
 

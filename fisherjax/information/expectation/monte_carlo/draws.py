@@ -18,7 +18,7 @@ from fisherjax.core.engine.passes import Arguments, Flags, Pass
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.data import valid_weights
 from fisherjax.core.inputs.keys import as_key
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -27,6 +27,7 @@ from fisherjax.core.tracing.reversal import without_derivative
 from fisherjax.information.expectation.job import Point, RowInformation, in_theta, tested
 
 _NUMBERS = 1 << 20  # in flight
+_MOST_ROWS = 2040  # in a chunk
 
 
 class SimulatedSums(NamedTuple):
@@ -41,7 +42,9 @@ class SimulatedSums(NamedTuple):
 
 
 @jit(0, 5, brief=True)
-def draw_once(job: "Simulation", theta: Any, consts: Any, key: Any, data: Any, n: int) -> Any:
+def draw_once(
+    job: "Simulation", theta: Array, consts: list[Array], key: jax.Array, data: list[Array], n: int
+) -> Any:
     keys = jax.random.split(as_key(key), n)
     return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)
 
@@ -82,7 +85,7 @@ class Simulation(Pass):
     def chunk_rows(self, alone: bool) -> int:
         p = self.whole.theta.size
         per_row = self._blocks[1] * self._numbers + p * (4 * p + self.head.size + self.cut.width)
-        return int(np.clip(_NUMBERS // per_row, 1, 2040))
+        return int(np.clip(_NUMBERS // per_row, 1, _MOST_ROWS))
 
     def start(self, arguments: PyTree) -> SimulatedSums:
         p, zeros = self.whole.theta.size, partial(jnp.zeros, dtype=self.dtype)
@@ -105,8 +108,8 @@ class Simulation(Pass):
         refused = sums.flags.refused | sums.moving
         return RowInformation(J, F, refused[None], sums.flags.doubtful[None])
 
-    def draw(self, theta: Any, key: jax.Array, rest: list[Any]) -> list[jax.Array]:
-        """The leaves of y that the log-likelihood reads. `rest` is a row and the constants."""
+    def draw(self, theta: Array, key: jax.Array, rest: list[Any]) -> list[jax.Array]:
+        """Returns the leaves of y that are read. `rest` holds a row and the constants."""
         sampler, whole = self.sampler, self.whole
         wanted = [sampler.extras[i] for i in whole.read[: len(whole.responses)]]
         keys = [jax.random.key_data(key)] * len(sampler.responses)
@@ -156,7 +159,7 @@ class Simulation(Pass):
         return state._replace(matrix=(state.matrix + state.matrix.T) / 2)
 
     def _row(self, theta: jax.Array, linear: list[Linear], draw: Any, key: jax.Array) -> PyTree:
-        """The means of s sᵀ, of its squares and of s; and whether any draw is spoiled or moves."""
+        """Returns the means of s sᵀ, its squares and s; and if any draw is spoiled or moves."""
         head, (count, size), p = self.head, self._blocks, theta.size
         inputs = [value for value, _ in linear]
         blocks = [J.reshape(-1, p) for _, J in linear[: len(head.varying)] if J is not None]
@@ -188,7 +191,7 @@ class Simulation(Pass):
         return second, fourth, mean, spoiled, moving
 
     def _loses_draws(
-        self, theta: Any, inputs: Any, blocks: Any, S: jax.Array, ys: Any
+        self, theta: Array, inputs: Any, blocks: Any, S: jax.Array, ys: Any
     ) -> jax.Array:
         """Whether some draws, but not all, are impossible 0.1 standard errors away."""
         head = self.head

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.inputs.keys import as_key
-from fisherjax.core.runtime.arrays import frozen, is_traced
+from fisherjax.core.runtime.arrays import Array, frozen, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.branches import guard
@@ -22,6 +22,7 @@ from fisherjax.information.expectation.monte_carlo.draws import Simulation
 
 _ROWS, _GROUPS, _DRAWS = 16, 32, 32
 _SIGNIFICANT = 9  # standard errors, which are themselves estimated from the groups
+_ZERO = 1e-9  # a mean score that is rounding error, where all draws agree
 
 
 class _Places(NamedTuple):
@@ -33,7 +34,7 @@ class _Places(NamedTuple):
 
 
 def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.Array) -> Any:
-    """Zero, with derivatives in the design that are NaN if fixed draws would give wrong ones."""
+    """Returns 0, with NaN derivatives in the design if fixed draws would give wrong ones."""
     both = whole, sampler
     rows = {label: v for p in both for label, v in zip(p.rows.labels, p.rows.data, strict=True)}
     named: dict[Any, Any] = rows | {id(v): v for p in both for v in p.consts}
@@ -72,7 +73,7 @@ def _are_followed(
     places: _Places,
     moving: tuple[int, ...],
     n: int,
-    theta: Any,
+    theta: Array,
     key: jax.Array,
     inputs: list[Any],
 ) -> jax.Array:
@@ -94,7 +95,7 @@ def _are_followed(
         at = [row[j].astype(job.dtype) for j in moving]
         gradient = job.whole.modes(1).gradient(loglik)
         scores = jax.vmap(gradient, (None, 0), axis_size=_GROUPS)(at, draw(at))
-        biased = [abs(s.mean(0)) > _SIGNIFICANT * s.std(0) / _GROUPS**0.5 + 1e-9 for s in scores]
+        biased = [abs(s.mean(0)) > _SIGNIFICANT * s.std(0) / _GROUPS**0.5 + _ZERO for s in scores]
         unread = [(s == 0).all(axis=0).astype(job.dtype) for s in scores]
         shifted = [dy != 0 for dy in jax.jvp(draw, (at,), (unread,))[1] if dy.dtype.kind == "f"]
         return ~jnp.stack([flags.any() for flags in (*biased, *shifted)]).any()

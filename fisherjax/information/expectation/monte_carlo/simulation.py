@@ -94,13 +94,13 @@ class MonteCarlo(Expectation):
         return self._simulate(self.whole, self.body, self.rows, spoiler)
 
     def verified(self, theta: Array, rows: Rows, matrix: Array, flags: Flags) -> Array:
-        """The checks need sums that `each_row` does not give, so this simulates again."""
+        """Returns a new simulation, since the checks need sums that `each_row` does not give."""
         own = replace(self.body.rows, data=self.per_row.divided(rows.data)[0], n=rows.n)
         whole, body = (problem.at(theta).on(own) for problem in (self.whole, self.body))
         return self._simulate(whole, body, rows, 0).matrix
 
     def mean_of(self, fn: OfLogs) -> jax.Array:
-        """Draws stay fixed, and carry the derivative of their distribution in a weight."""
+        """Returns the mean over fixed draws, whose weights carry their density's derivative."""
         model, given, count = self.model, self.given, self.draws
         if model.sample is None:
             model.draw(jax.random.key(0), None)  # which says what is missing
@@ -152,7 +152,7 @@ class MonteCarlo(Expectation):
         return Total(nan_unless(ok, matrix + spoiler), error, sums.mean)
 
 
-def _require_key(key: Any) -> Any:
+def _require_key(key: jax.Array) -> Any:
     if key is None:
         raise ModelError(
             "This model has a sampler and no support, so its expected information is simulated. "

@@ -8,6 +8,8 @@ from fisherjax.information.expectation.quadrature.integrand import Integrand
 from fisherjax.information.expectation.quadrature.regularity import accepted_error
 
 _MANY = 64  # values on the seam
+_SLACK = 10  # times the error that an integral may have, for the mass and the mean score
+_FLOOR = 0.25  # under the size of a score, as a power of epsilon
 
 
 def has_many_classes(integrand: Integrand) -> bool:
@@ -38,8 +40,8 @@ def over_classes(integrand: Integrand, values: list[jax.Array], probe: list[jax.
     def columns(tangents: list[jax.Array]) -> jax.Array:
         return root * jnp.where(root > 0, scores(tangents), 0)
 
-    along, slack = columns(probe), 10 * accepted_error(log.dtype)
-    size = jnp.linalg.norm(along, axis=1) + jnp.finfo(log.dtype).eps ** 0.25
+    along, slack = columns(probe), _SLACK * accepted_error(log.dtype)
+    size = jnp.linalg.norm(along, axis=1) + jnp.finfo(log.dtype).eps ** _FLOOR
     ok = (abs((root * along).sum(axis=1)) <= slack * size) & (mass[:, 0] > 0)
     return Middle(
         columns, None, ~(ok & ((abs(mass[:, 0] - 1) < slack) | (not integrand.normalized)))

@@ -26,6 +26,8 @@ from fisherjax.information.expectation.quadrature.regularity import (
 )
 from fisherjax.information.expectation.quadrature.zero_probability import has_moving_zero
 
+_ALMOST_ONE = 1e-5  # a mass this close suggests a lost tail or a rounded constant
+
 
 class RowFindings(NamedTuple):
     """Of the worst entry in each row."""
@@ -122,7 +124,7 @@ def not_regular(problem: Problem, integrand: Integrand, nearby: bool = False) ->
         f" The log-likelihood or its score is not a number at y = {first.undefined:.6g}: check the "
         "support and the parameters there, and write y * log(p) as xlogy(y, p)."
     ) * bool(np.isfinite(first.undefined))
-    if cause == Cause.CERTAIN:
+    if cause == Cause.ZERO_PROBABILITY:
         message = (
             f"An outcome has a probability of exactly 0{place}, but not at parameters nearby, so "
             "its score is not defined and its information may be infinite. Move off the point "
@@ -163,7 +165,7 @@ def _wrong_mass(mass: float, place: str, undefined: str, normalized: bool) -> st
         invalid = " Give each support its lower end first, and integers whole ends."
         return f"The density has no mass over its support{place}.{undefined or invalid}"
     found = f"The density has mass {mass:.9g} over its support{place}" + ", not 1." * normalized
-    if abs(mass - 1) < 1e-5:
+    if abs(mass - 1) < _ALMOST_ONE:
         advice = (
             "Widen a support that cuts off a tail. If there is none, the cause is a rounded "
             "constant, or rounding error between very large terms."

@@ -115,10 +115,10 @@ class Integral(SeamPass):
 
     def _causes(self, moments: Moments, J: jax.Array, local: Local, values: list[Any]) -> jax.Array:
         integrand, (shared, data, _, weights) = self.integrand, local
-        awakens = has_moving_zero(
+        has_zero = has_moving_zero(
             integrand, values, shared.theta, shared.consts, data, len(weights)
         )
-        faults = density_faults(moments, integrand.normalized, awakens)
+        faults = density_faults(moments, integrand.normalized, has_zero)
         judged = partial(score_faults, centred=integrand.centred)
         if not self.cut.etas and not self.cut.chained:
             return jnp.maximum(faults, judged(project(moments, J)))

@@ -1,6 +1,7 @@
 """A model with a support, traced and cut, and the moments of its score in a chunk of rows."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -70,7 +71,7 @@ class Integrand:
         return nodes * (self.head.width + self.head.size) + 4 * self.head.size**2
 
     def moments(self, values: list[Any], live: jax.Array) -> Moments:
-        """Only `second` has derivatives. It is 0 where it would not be finite."""
+        """Returns the moments. Only `second` has derivatives, and it is 0 where not finite."""
         inputs, count = self._batched(values)
 
         def run(live: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, Moments]:
@@ -89,12 +90,12 @@ class Integrand:
         return found._replace(second=second)
 
     def for_rows(self, moments: Moments, n: int) -> Moments:
-        """Moments that all rows share, repeated for each of `n`."""
+        """Returns moments that all rows share, repeated for each of `n`."""
         repeats = n * math.prod(self.entries) // len(moments.mass)
         return jax.tree.map(lambda v: jnp.tile(v, repeats), moments)
 
     def jacobian(self, linear: list[Linear], n: int, columns: int) -> jax.Array:
-        """(densities in `n` rows, entries of the score, columns)."""
+        """Returns J, shaped (densities in `n` rows, entries of the score, columns)."""
         count, blocks = n * math.prod(self.entries), []
         for (_, J), var in zip(linear, self.head.varying, strict=False):
             assert J is not None
@@ -105,12 +106,12 @@ class Integrand:
         return jnp.concatenate(blocks or [none], axis=1)
 
     def typical(self, values: list[Any], n: int) -> jax.Array:
-        """A y for each of `n` rows that is not improbable."""
+        """Returns a y for each of `n` rows that is not improbable."""
         y = typical(*self.densities(values)).reshape(-1, *self.entries)
         return jnp.broadcast_to(y, (n, *self.entries)) + self.origin(values, n)
 
     def origin(self, values: list[Any], n: int) -> jax.Array:
-        """What y is measured from, for each of `n` rows."""
+        """Returns what y is measured from, for each of `n` rows."""
         known = dict(zip((*self.seam.varying, *self.seam.fixed), values, strict=True))
         total = jnp.zeros(n * math.prod(self.entries), self.head.dtype)
         for var, sign in self.seam.locations:
@@ -131,7 +132,7 @@ class Integrand:
         )
 
     def _batched(self, values: list[Any]) -> tuple[list[jax.Array], int]:
-        """The values with a leading axis of densities, or of 1, and the number of densities."""
+        """Returns the values with a leading axis of densities or of 1, and the densities' count."""
         variables, located = (*self.seam.varying, *self.seam.fixed), dict(self.seam.locations)
         values = [
             jnp.zeros((1,), var.dtype) if var in located else value
@@ -151,7 +152,7 @@ class Integrand:
         return values, n * math.prod(self.entries)
 
     def _spread(self, value: jax.Array, n: int, kept: int, lazily: bool = False) -> jax.Array:
-        """`value` for each entry of `n` rows, on one axis. Its last `kept` axes stay.
+        """Returns `value` for each entry of `n` rows, on one axis. Its last `kept` axes stay.
 
         With `lazily`, a value that serves all entries is not repeated.
         """
@@ -163,8 +164,8 @@ class Integrand:
         return value.reshape(-1, *last)
 
 
-def _in_batches(f: Any, inputs: list[jax.Array], count: int, most: int) -> PyTree:
-    """`f(inputs, count)`, for `most` densities at a time."""
+def _in_batches(f: Callable[..., Any], inputs: list[jax.Array], count: int, most: int) -> PyTree:
+    """Returns `f(inputs, count)`, for `most` densities at a time."""
     if count <= most:
         return f(inputs, count)
 
@@ -182,7 +183,7 @@ class _Retrace(Exception):
 
 
 def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None:
-    """The problem of the whole function, and its integrand. None if there is no support."""
+    """Returns the problem of the whole function, and its integrand. None if there is no support."""
     working = given.theta.dtype
     seen: list[tuple[Support, bool]] = []  # without its values, and whether it is the real line
 
@@ -205,7 +206,7 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
             return None if found.support is None else traced(dtype, found.shape)
 
     def in_other_forms(support: Support) -> Problem | None:
-        """A whole y may be an index, and an array of them may have to show its axes."""
+        """Returns the whole function's problem and its integrand, or None without a support."""
         dtypes = [working] if support.intervals else [widened(np.dtype(int), working), working]
         for shape, dtype in product(_shapes_of_y(given) if support.entrywise else [()], dtypes):
             with suppress(ModelError):

@@ -10,6 +10,7 @@ from fisherjax.core.engine.problem import Problem
 from fisherjax.core.integrate.density import Density
 from fisherjax.core.integrate.march import find_peak
 from fisherjax.core.integrate.segments import Run, Stretch
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.errors import RegularityError
@@ -17,6 +18,9 @@ from fisherjax.information.expectation.job import in_theta
 from fisherjax.information.expectation.quadrature.integrand import Integrand
 
 _TOLERANCE = 1e-4  # of the mass of a table
+_CELLS = 2048, 16_384, 131_072  # in turn
+_EMPTY, _OUTSIDE = 1e-14, 1e-13  # masses of a cell that is dropped, and that a finer table skips
+_LONGEST = 1e15  # from the peak, beyond which floats hold too few integers
 
 
 class CdfTable(NamedTuple):
@@ -50,10 +54,10 @@ class CdfTable(NamedTuple):
 
 
 def tabulated(problem: Problem, integrand: Integrand) -> CdfTable:
-    """Finer, until the table holds each density's whole mass."""
+    """Returns a table that is fine enough to hold each density's whole mass."""
     arguments = problem.theta, problem.consts, problem.rows.data
     count = np.prod(integrand.entries) * (1 if integrand.is_shared else problem.rows.n)
-    for cells in 2048, 16_384, 131_072:
+    for cells in _CELLS:
         require_room(
             int(count), cells * integrand.iterates, np.dtype(float), 12, "Give the model a sampler."
         )
@@ -62,8 +66,8 @@ def tabulated(problem: Problem, integrand: Integrand) -> CdfTable:
         )
         if (abs(masses.sum(axis=1) - 1) < _TOLERANCE).all():
             # Empty cells go last, and those that no density needs are dropped.
-            order = np.argsort(masses < 1e-14, axis=1, kind="stable")[
-                :, : (masses >= 1e-14).sum(axis=1).max()
+            order = np.argsort(masses < _EMPTY, axis=1, kind="stable")[
+                :, : (masses >= _EMPTY).sum(axis=1).max()
             ]
             masses, *parts = (np.take_along_axis(v, order, axis=1) for v in (masses, *parts))
             cumulative = masses.cumsum(axis=1)
@@ -77,7 +81,9 @@ def tabulated(problem: Problem, integrand: Integrand) -> CdfTable:
 
 
 @jit(0, 1, 2)
-def _cells(integrand: Integrand, n: int, cells: int, theta: Any, consts: Any, data: Any) -> Any:
+def _cells(
+    integrand: Integrand, n: int, cells: int, theta: Array, consts: list[Array], data: list[Array]
+) -> Any:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     (density, support), level, pieces = integrand.densities(values), jnp.zeros(()), list[Any]()
     kind: Any
@@ -112,11 +118,11 @@ def _cells(integrand: Integrand, n: int, cells: int, theta: Any, consts: Any, da
 def _segment(
     density: Density, segment: Stretch | Run, level: Any, cells: int
 ) -> tuple[jax.Array, ...]:
-    """The mass, the left edge and the width of cells that grow away from the peak."""
+    """Returns the mass, the left edge and the width of cells that grow away from the peak."""
     peak = find_peak(density, segment, jnp.ones(density.count, bool))
     if isinstance(segment, Run):
         unit = jnp.maximum(peak.width / 4 * jnp.exp(segment.at(peak.u)[1]), 4)
-        limits = jnp.clip(jnp.stack([segment.lo, segment.hi + 1]) - peak.y, -1e15, 1e15)
+        limits = jnp.clip(jnp.stack([segment.lo, segment.hi + 1]) - peak.y, -_LONGEST, _LONGEST)
     else:
         unit, limits = jnp.minimum(peak.width, 4) / 4, segment.limits - peak.u
 
@@ -146,6 +152,9 @@ def _segment(
 
     # A first table finds where the mass is, and the second spends its cells there.
     s, mass, *_ = table(jnp.arcsinh(limits / unit), cells // 4)
-    first, last = (mass > 1e-13).argmax(axis=0), len(mass) - (mass > 1e-13)[::-1].argmax(axis=0)
+    first, last = (
+        (mass > _OUTSIDE).argmax(axis=0),
+        len(mass) - (mass > _OUTSIDE)[::-1].argmax(axis=0),
+    )
     ends = jnp.take_along_axis(s, jnp.clip(jnp.stack([first - 1, last + 1]), 0, len(mass)), axis=0)
     return table(ends, cells)[1:]

@@ -129,7 +129,9 @@ def _with_typical_responses(whole: Problem, body: Problem, integrand: Integrand)
 
 
 @jit(0, 4, brief=True)
-def _typical(integrand: Integrand, theta: Any, consts: Any, data: Any, n: int) -> jax.Array:
+def _typical(
+    integrand: Integrand, theta: Array, consts: list[Array], data: list[Array], n: int
+) -> jax.Array:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     return integrand.typical(values, n)
 

@@ -9,6 +9,11 @@ import jax.numpy as jnp
 from fisherjax.core.integrate.moments import Moments, mass_tolerance
 from fisherjax.core.integrate.sums import diagonal, tolerance
 
+_ACCEPTED, _MOST_ERROR = 40, 2e-3  # times the integrator's own tolerance, and a limit for float32
+_EXCESS = 1.5  # a mass that is surely too large, even if the integral has not settled
+_MARGIN = 10  # times the errors of an integral, by which a mean score may miss zero
+_ROUNDINGS = 1e3  # in a sum over the nodes
+
 
 class Cause(IntEnum):
     """Why a density is refused. The highest that applies is reported."""
@@ -18,7 +23,7 @@ class Cause(IntEnum):
     MOVING = 2  # a jump or an end moves with the parameters
     UNSETTLED = 3  # the integral does not converge
     MASS = 4  # it is not 1, or not a positive number
-    CERTAIN = 5  # a probability is exactly 0, and moves with the parameters
+    ZERO_PROBABILITY = 5  # a probability is exactly 0, and moves with the parameters
 
 
 class Projected(NamedTuple):
@@ -31,26 +36,26 @@ class Projected(NamedTuple):
 
 
 def accepted_error(dtype: jnp.dtype) -> float:
-    """The largest estimated error of a result that is returned: 1e-7 in float64."""
-    return min(40 * tolerance(dtype), 2e-3)
+    """Returns the largest estimated error of a result that is returned: 1e-7 in float64."""
+    return min(_ACCEPTED * tolerance(dtype), _MOST_ERROR)
 
 
-def density_faults(moments: Moments, normalized: bool, awakens: jax.Array) -> jax.Array:
-    """The causes that do not depend on which way the parameters move."""
+def density_faults(moments: Moments, normalized: bool, has_zero: jax.Array) -> jax.Array:
+    """Returns the causes that do not depend on which way the parameters move."""
     mass, error = moments.mass, moments.error
     settled = error <= accepted_error(error.dtype)
     wrong = ~((mass > 0) & (mass < jnp.inf))
     if normalized:
-        wrong |= jnp.where(settled, jnp.abs(mass - 1) > mass_tolerance(error), mass > 1.5)
+        wrong |= jnp.where(settled, jnp.abs(mass - 1) > mass_tolerance(error), mass > _EXCESS)
     return jnp.select(
-        [awakens, wrong, ~settled, moments.jumps],
-        [Cause.CERTAIN, Cause.MASS, Cause.UNSETTLED, Cause.MOVING],
+        [has_zero, wrong, ~settled, moments.jumps],
+        [Cause.ZERO_PROBABILITY, Cause.MASS, Cause.UNSETTLED, Cause.MOVING],
         Cause.NONE,
     )
 
 
 def project(moments: Moments, jacobian: jax.Array | None = None) -> Projected:
-    """The scores along the columns of `jacobian`, which is (densities, scores, columns).
+    """Returns the scores along the columns of `jacobian`, which is (densities, scores, columns).
 
     Scores that pass as they are pass along any columns. The converse fails if the values on the
     seam are tied to each other, as probabilities are.
@@ -68,16 +73,16 @@ def project(moments: Moments, jacobian: jax.Array | None = None) -> Projected:
         return linear(v, None if jacobian is None else jnp.abs(jacobian))
 
     dtype = moments.mean.dtype
-    eps, allowed = float(jnp.finfo(dtype).eps), 10 * accepted_error(dtype)
+    eps, allowed = float(jnp.finfo(dtype).eps), _MARGIN * accepted_error(dtype)
     mean, square = linear(moments.mean, jacobian), quadratic(moments.second)
     spread = jnp.sqrt(diagonal(moments.second))
-    floor = size(moments.resolution + (10 * moments.error + 1e3 * eps) * spread)
+    floor = size(moments.resolution + (_MARGIN * moments.error + _ROUNDINGS * eps) * spread)
     swept, parts = quadratic(moments.flux), size(jnp.sqrt(diagonal(moments.flux)))
     return Projected(
         mean,
         square,
         jnp.abs(mean) > allowed * jnp.sqrt(square) + floor,
-        ~(swept <= 100 * allowed**2 * square + 1e3 * eps * parts**2),
+        ~(swept <= _MARGIN**2 * allowed**2 * square + _ROUNDINGS * eps * parts**2),
     )
 
 

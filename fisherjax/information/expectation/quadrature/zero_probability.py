@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.line import Line
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.control import when
 from fisherjax.core.tracing.program import Var
 from fisherjax.information.expectation.quadrature.integrand import Integrand
 
 _LOGARITHMS = {"log", "log1p", "xlogy", "xlog1py"}
+_BESIDE = 1e-3  # a step, relative to each parameter
+_ROUNDINGS = 8  # of 1, above which a probability there is more than 0
 
 
 def may_have_zeros(integrand: Integrand) -> bool:
@@ -33,9 +36,14 @@ def may_have_zeros(integrand: Integrand) -> bool:
 
 
 def has_moving_zero(
-    integrand: Integrand, values: list[Any], theta: Any, consts: Any, data: Any, n: int
+    integrand: Integrand,
+    values: list[Any],
+    theta: Array,
+    consts: list[Array],
+    data: list[Array],
+    n: int,
 ) -> jax.Array:
-    """For each density in `n` rows, whether it has such an outcome. `values` are the seam's."""
+    """Returns for each density in `n` rows whether it has such an outcome."""
     none = jnp.zeros(n * int(np.prod(integrand.entries)), bool)
     if not may_have_zeros(integrand):
         return none
@@ -44,7 +52,7 @@ def has_moving_zero(
     program = body.program.part(body.program.inputs, (*seam.varying, *seam.fixed))
 
     def log(values: list[Any]) -> jax.Array:
-        """At the atoms, and at the ends of each range: where a degenerate count has its mass."""
+        """Returns log p at the atoms and the ends of ranges, where a degenerate count has mass."""
         density, support = integrand.densities(values)
         ys = [jnp.asarray(atoms).T for atoms in support.atoms]
         for lo, hi in support.ranges:
@@ -56,12 +64,12 @@ def has_moving_zero(
     def beside(step: jax.Array) -> jax.Array:
         return log(jax.vmap(lambda row: program(theta + step, *row, *consts), axis_size=n)(data))
 
-    def awakens() -> jax.Array:
-        step = Line(theta, consts, 1e-3 * jnp.where(theta == 0, 1, theta)).direction
+    def is_possible_beside() -> jax.Array:
+        step = Line(theta, consts, _BESIDE * jnp.where(theta == 0, 1, theta)).direction
         possible = jax.vmap(beside)(jnp.stack([step, -step])) > np.log(
-            8 * np.finfo(theta.dtype).eps
+            _ROUNDINGS * np.finfo(theta.dtype).eps
         )
         return (impossible & possible).any(axis=(0, 1))
 
     impossible = log(values) == -jnp.inf
-    return when(impossible.any(), awakens, none)
+    return when(impossible.any(), is_possible_beside, none)
