@@ -107,7 +107,7 @@ for _format in _FORMATS.values():
     copyreg.pickle(_format.kind, _reduced)
 
 # Pickles of version 0.2.0 name classes by these modules. Others are still where they were.
-_MOVED = {
+_MOVED: dict[str, dict[str, type]] = {
     "fisherjax.parameters": {"Layout": Layout, "_StaticArray": StaticArray},
     "fisherjax.inference.step": {"Box": Box},
     "fisherjax.matrix.inverse": {"Doubt": Doubt},

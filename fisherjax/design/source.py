@@ -134,12 +134,12 @@ class Source:
 
 
 def as_source(
-    model: Model, draws: Draws, space: Space, key: jax.Array, samples: int | None
+    model: Model, draws: Draws, space: Space, key: jax.Array | None, samples: int | None
 ) -> Source:
     given, data = gather(model, draws.params(0), None, None, None, None), space.data
     if given.joint:
         data = data.holding([leaf[0] for leaf in data.arrays])
-    simulation = {"key": key, "draws": _DRAWS if samples is None else samples}
+    simulation: dict[str, Any] = {"key": key, "draws": _DRAWS if samples is None else samples}
     expectation = expectation_of(model, replace(given, data=data), **simulation)
     rowwise = Rowwise(expectation, many=len(draws.thetas) > 1)
     if rowwise.is_traced:

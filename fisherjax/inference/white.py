@@ -1,5 +1,6 @@
 """White's information-matrix test of the model as a whole."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -103,7 +104,7 @@ class Indicators(Pass):
         first = jax.jacrev if modes.reverse and not (vector and modes.forward) else jax.jacfwd
         second = jax.jacrev if modes.reverse_again else jax.jacfwd
 
-        def indicators(row: list[Array]) -> jax.Array:
+        def indicators(row: Sequence[Array]) -> jax.Array:
             f = self.likelihood.near(theta, row, consts)
             score = first(lambda u: f(theta + root @ u))
             H, s = second(lambda u: (score(u),) * 2, has_aux=True)(jnp.zeros_like(theta))

@@ -3,6 +3,7 @@
 One compiled loop serves any number of rows and of parameter vectors, in tiles of a fixed shape.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -42,14 +43,16 @@ class _Tile:
     job: SeamPass | Simulation
     rows: int
 
-    def __call__(self, theta: jax.Array, fixed: PyTree, data: list[Array]) -> RowInformation:
+    def __call__(self, theta: jax.Array, fixed: PyTree, data: Sequence[Array]) -> RowInformation:
         closed_over, extra = fixed  # and theta is its own `Problem.anchor`
         return self.job.each_row(Point(theta, [*closed_over, theta], data, self.rows), extra)
 
-    def slope(self, theta: Array, fixed: PyTree, data: list[Array], U: Any, shares: Any) -> Any:
+    def slope(
+        self, theta: jax.Array, fixed: PyTree, data: Sequence[Array], U: Any, shares: Any
+    ) -> Any:
         """Returns the gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
 
-        def sensitivity(data: list[Array]) -> jax.Array:
+        def sensitivity(data: Sequence[Array]) -> jax.Array:
             J, F, *_ = self(theta, fixed, data)
             left = right = J @ U
             if F is not None:

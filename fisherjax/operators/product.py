@@ -1,6 +1,6 @@
 """Products with the information, from a model that is linearised once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +21,8 @@ class Chunks(NamedTuple):
     """The point at which the information is taken. Rows have the leading axes (chunks, rows)."""
 
     theta: Array
-    consts: list[Array]
-    data: list[Array]
+    consts: Sequence[Array]
+    data: Sequence[Array]
     weights: Any
 
 
@@ -35,7 +35,7 @@ class Linearised(NamedTuple):
 
 
 def outputs(
-    form: Form, pieces: list[Any], consts: list[Array], data: list[Array], n: int
+    form: Form, pieces: list[Any], consts: Sequence[Array], data: Sequence[Array], n: int
 ) -> list[Any]:
     run = form.body.reversible(form.program)
     return jax.vmap(lambda row: run(*pieces, *row, *consts), axis_size=n)(data)

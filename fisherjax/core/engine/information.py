@@ -1,5 +1,6 @@
 """The pass that sums observed or empirical information."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _CHEAP_WIDTH = 6  # numbers in a row, up to which XLA may as well compute W agai
 
 class Prepared(NamedTuple):
     shared: Shared
-    filler: list[Array] | None
+    filler: Sequence[Array] | None
     common: PyTree = None  # what an expectation computes once for all rows
 
 
@@ -94,7 +95,7 @@ class Information(Pass):
     def test(self, program: Program, local: Local, known: dict[Var, jax.Array]) -> jax.Array:
         """Returns `program` in each row. The values that are `known` are not computed again."""
 
-        def one(values: list[Any], row: list[Array]) -> jax.Array:
+        def one(values: list[Any], row: Sequence[Array]) -> jax.Array:
             given = dict(zip((*self.cut.etas, *known), values, strict=True))
             return self.cut.evaluate(program, local.shared, given, row)
 
@@ -126,7 +127,7 @@ class Information(Pass):
         return (matrix + matrix.T) / 2, times_jacobian(gradient[None])[0]
 
     def _local(
-        self, shared: Shared, data: list[Array], n: int
+        self, shared: Shared, data: Sequence[Array], n: int
     ) -> tuple[list[jax.Array], DesignMatrix]:
         return jax.vmap(partial(self.cut.linear, shared), axis_size=n)(data)
 

@@ -1,5 +1,6 @@
 """The parameters that place a kink among the rows, such as a breakpoint, and where the rows lie."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import jax
@@ -35,7 +36,7 @@ def row_switches(likelihood: Likelihood) -> tuple[Op, ...]:
 
 @jit(0, brief=True)
 def knots(
-    likelihood: Likelihood, theta: Array, consts: list[Array], sample: Columns
+    likelihood: Likelihood, theta: Array, consts: Sequence[Array], sample: Columns
 ) -> tuple[jax.Array, jax.Array]:
     """Returns for each parameter the share of the rows below its kink, and their quartiles.
 
@@ -46,7 +47,7 @@ def knots(
     parts = [program.part(program.inputs, op.inputs) for op in ops]
 
     def margins(theta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def of_row(row: list[Array]) -> jax.Array:
+        def of_row(row: Sequence[Array]) -> jax.Array:
             operands = (part(theta, *row, *consts) for part in parts)
             return jnp.concatenate([(a - sum(rest)).ravel() for a, *rest in operands])
 

@@ -1,5 +1,6 @@
 """A generic line through the parameters, along which checks compare values and derivatives."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ class Line(NamedTuple):
     """The parameters `theta + t * direction`."""
 
     theta: Array
-    consts: list[Array]
+    consts: Sequence[Array]
     scale: Any  # of each parameter: about the standard error from one observation
 
     @property

@@ -1,5 +1,6 @@
 """What all passes of a likelihood over data have in common."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ _GRADIENTS = 1 << 20  # numbers, over all rows of a chunk
 class Columns(NamedTuple):
     """The arrays of some rows, as a pass reads them."""
 
-    data: list[Array]
+    data: Sequence[Array]
     weights: Any  # None, or shaped like the values
 
 
@@ -44,9 +45,9 @@ class Flags(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    theta: Array
-    consts: list[Array]
-    filler: list[Array] | None = None  # a row of positive weight, to stand in for those of none
+    theta: Any  # None in a `Term`, which is given it later
+    consts: Any
+    filler: Sequence[Array] | None = None  # a row of positive weight, to stand in for those of none
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,9 @@ class EachRow(Pass):
         return self.job.chunk_rows(alone)
 
     def start(self, arguments: PyTree) -> PyTree:
-        data: list[Array] = [jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data]
+        data: Sequence[Array] = [
+            jnp.zeros((1, *var.shape), var.dtype) for var in self.likelihood.data
+        ]
         weights = jnp.ones((1, *self.likelihood.value.shape))
         chunk = Chunk(Columns(data, weights), jnp.ones(1, bool), 0)
         shapes = jax.eval_shape(self.job.in_rows, arguments, chunk)
@@ -126,10 +129,10 @@ def counted(job: Pass, arguments: Arguments, chunk: Chunk, traced_weights: bool)
     return Columns(data, jnp.broadcast_to(weights, (len(keep), *shape)).astype(job.dtype))
 
 
-def _unusable(job: Pass, arguments: Arguments, data: list[Array], zero: jax.Array) -> jax.Array:
+def _unusable(job: Pass, arguments: Arguments, data: Sequence[Array], zero: jax.Array) -> jax.Array:
     theta, consts, data = jax.lax.stop_gradient((arguments.theta, arguments.consts, data))
 
-    def finite(row: list[Array]) -> jax.Array:
+    def finite(row: Sequence[Array]) -> jax.Array:
         f = job.likelihood.near(theta, row, consts)
         jet = job.modes.jet(lambda t: f(theta + t), jnp.zeros((), job.dtype), job.order)
         return jnp.isfinite(jet).all() & ~job.likelihood.faulty(theta, *row, *consts)[0]

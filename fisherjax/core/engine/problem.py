@@ -1,6 +1,6 @@
 """A traced function, its parameters and its rows, bound together for the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,7 +32,7 @@ class Problem:
     likelihood: Likelihood
     layout: Layout | Subset
     theta: Array
-    closed_over: list[Array]
+    closed_over: Sequence[Array]
     rows: Rows
     joint: bool
     anchor: Array | None = None

@@ -36,7 +36,7 @@ class Rows:
         first: The place of the first row, if these are a block of a stream.
     """
 
-    data: list[Array]
+    data: list[Any]
     weights: Any
     n: int = field(metadata=_STATIC)
     labels: tuple[str, ...] = field(default=(), metadata=_STATIC)

@@ -1,5 +1,6 @@
 """The passes that give the score of each observation, or of each group of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +34,7 @@ class Scores(Pass):
     def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
         (theta, consts, _), (buffer, flags) = arguments, state
 
-        def score(row: list[Array]) -> tuple[jax.Array, ...]:
+        def score(row: Sequence[Array]) -> tuple[jax.Array, ...]:
             slope = _score(self, arguments, row)
             # A sum is not finite if a term is not, and is far cheaper to test.
             finite = jnp.isfinite(slope @ jnp.ones_like(theta)).all()
@@ -79,6 +80,6 @@ def _rows_in(numbers: int, job: Pass) -> int:
     return max(1, numbers // (inputs + _width(job)))
 
 
-def _score(job: Pass, arguments: Arguments, row: list[Array]) -> jax.Array:
+def _score(job: Pass, arguments: Arguments, row: Sequence[Array]) -> jax.Array:
     f = job.likelihood.near(arguments.theta, row, arguments.consts)
     return job.modes.jacobian(f, arguments.theta, job.likelihood.value.shape)

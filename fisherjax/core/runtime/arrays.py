@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 from fisherjax.core.runtime.devices import fetched
 from fisherjax.core.runtime.internals import Tracer
@@ -59,7 +60,7 @@ def unequal_shares(count: int) -> np.ndarray:
     return 1 + np.cos(np.arange(count) ** 1.5) / 3
 
 
-def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Returns an empty array that JAX can read in place."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import jaxlib
 from jax._src import config, core
 from jax.extend.core import get_opaque_trace_state
 
@@ -33,6 +34,10 @@ NEW_TRACE_FORMS = [
 
 with core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
+
+
+def jaxlib_version() -> str:
+    return vars(jaxlib)["__version__"]
 
 
 def is_outermost() -> bool:

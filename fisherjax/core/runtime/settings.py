@@ -12,14 +12,13 @@ from inspect import isfunction
 from typing import Any
 
 import jax
-import jaxlib
 
-from fisherjax.core.runtime.internals import NEW_TRACE_FORMS
+from fisherjax.core.runtime.internals import NEW_TRACE_FORMS, jaxlib_version
 from fisherjax.errors import FisherError
 
 _FIRST_SOUND = "0.12.2"  # as in pyproject.toml
 _OPERATORS = {f"__{name}__" for name in ("new", "call", "add", "radd", "mul", "rmul", "matmul")}
-_USUAL = (
+_USUAL: tuple[tuple[Any, Any], ...] = (
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
     (jax.debug_nans, False),
@@ -30,9 +29,9 @@ _USUAL = (
 
 def _require_sound_compiler() -> None:
     """Refuses a jaxlib that this package excludes, which pip can be made to install."""
-    if _is_excluded(jaxlib.__version__) and jax.default_backend() == "cpu":
+    if _is_excluded(version := jaxlib_version()) and jax.default_backend() == "cpu":
         raise FisherError(
-            f"jaxlib {jaxlib.__version__} is not supported on a CPU: some releases before "
+            f"jaxlib {version} is not supported on a CPU: some releases before "
             f"{_FIRST_SOUND} compile wrong numbers there. Run pip install --upgrade jax jaxlib."
         )
 

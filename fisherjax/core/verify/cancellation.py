@@ -4,7 +4,7 @@ Their information is rounding error, which a matrix scaled to a unit diagonal ca
 little information in small units.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,8 +65,8 @@ def _is_noise(
     likelihood: Likelihood,
     order: int,
     theta: Array,
-    consts: list[Array],
-    information: jax.Array,
+    consts: Sequence[Array],
+    information: Array,
     sample: Columns,
 ) -> jax.Array:
     """Returns for each parameter whether its scores and its `information` are rounding error.
@@ -79,7 +79,7 @@ def _is_noise(
     direction = Line(theta, consts, jnp.minimum(natural_scale(theta, information), size)).direction
     steps = _AWAY + eps**_APART * jnp.arange(_POINTS, dtype=theta.dtype)
 
-    def score(t: jax.Array, row: list[Array], w: jax.Array) -> jax.Array:
+    def score(t: jax.Array, row: Sequence[Array], w: jax.Array) -> jax.Array:
         at = theta + t * direction
         f = likelihood.near(at, row, consts)
         return modes.gradient(lambda moved: jnp.sum((w > 0) * f(moved)))(at)

@@ -1,6 +1,6 @@
 """The one sequence of checks on derivatives. Each takes the verdict so far, and amends it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -55,9 +55,8 @@ def verify(
         problem, order, flags, scores, examples, checked, most_rows, on_kink, direct
     )
     none = np.zeros(problem.theta.size, bool)
-    information = none.astype(problem.theta.dtype)
-    if matrix is not None:
-        information = per_observation(problem, matrix)
+    zeros = none.astype(problem.theta.dtype)
+    information = zeros if matrix is None else per_observation(problem, matrix)
     verdict = Verdict(matrix, information, none, ~flags.refused, none)
     for check in CHECKS:
         if (verdict := check(evidence, verdict)).error:
@@ -65,7 +64,7 @@ def verify(
     return verdict
 
 
-def checked_matrix(problem: Problem, order: int, matrix: jax.Array, flags: Flags) -> jax.Array:
+def checked_matrix(problem: Problem, order: int, matrix: Array, flags: Flags) -> jax.Array:
     """Returns the information that a pass gave, once it is verified."""
     verdict = verify(problem, order, flags, matrix)
     return verdict.enforce(verdict.matrix)
@@ -81,8 +80,8 @@ def per_observation(problem: Problem, matrix: Array) -> Array:
 def _finiteness(evidence: Evidence, verdict: Verdict) -> Verdict:
     if not (evidence.is_direct and evidence.flags.failed):
         return verdict
-    result = verdict.information[None] if evidence.scores is None else np.asarray(evidence.scores)
-    at_fault = np.asarray(~np.isfinite(result).all(axis=0))
+    result = verdict.information[None] if evidence.scores is None else evidence.scores
+    at_fault = ~np.isfinite(np.asarray(result)).all(axis=0)
     return verdict.refusing(not_finite(evidence.problem, evidence.order, at_fault))
 
 
@@ -148,7 +147,7 @@ def _doubtful_parts(evidence: Evidence) -> Iterator[tuple[Problem, Any]]:
 
 
 @jit(0, brief=True)
-def _divides_by_zero(likelihood: Likelihood, theta: Array, consts: list[Array]) -> jax.Array:
+def _divides_by_zero(likelihood: Likelihood, theta: Array, consts: Sequence[Array]) -> jax.Array:
     """Returns whether a divisor, which all rows share, is next to 0."""
     test = likelihood.doubtful
     return test.part((likelihood.theta, *likelihood.consts), test.outputs)(theta, *consts)[0]

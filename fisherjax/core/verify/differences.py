@@ -1,5 +1,6 @@
 """Automatic derivatives against differences, for functions that are not plainly smooth."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,7 +59,7 @@ class Differences(Pass):
         is_near = self._may_be_special(line, chunk)
         after_origin = jnp.where(is_near.any(), 1, first_short)
 
-        def jet(t: jax.Array, row: list[Array]) -> jax.Array:
+        def jet(t: jax.Array, row: Sequence[Array]) -> jax.Array:
             f = self.likelihood.near(line.theta, row, line.consts)
             along = self.modes.jet(lambda t: f(line.theta + t * direction), t, self.order)
             return along.reshape(self.order + 1, -1)

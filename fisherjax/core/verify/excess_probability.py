@@ -4,6 +4,7 @@ A likelihood computes only that of the observed one. If a category is empty, not
 probability above 0, and the others gain: the cut points of an ordinal model cross.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -55,12 +56,12 @@ def _total(
     theta: Array,
     categories: Array,
     covariates: list[Any],
-    consts: list[Array],
+    consts: Sequence[Array],
 ) -> jax.Array:
     """Returns for each row the sum of those probabilities that are not negative."""
 
     def in_rows(y: jax.Array) -> jax.Array:
-        def one(row: list[Array]) -> jax.Array:
+        def one(row: Sequence[Array]) -> jax.Array:
             responses = jnp.broadcast_to(y, likelihood.value.shape)
             return likelihood.program(theta, responses, *row, *consts)[0]
 

@@ -1,5 +1,6 @@
 """After a failure: a slower pass that says what went wrong in each row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Faults(RowGradients):
     def in_rows(self, arguments: Arguments, chunk: Chunk) -> Found:
         return jax.vmap(partial(self._row, arguments), axis_size=len(chunk.mask))(*chunk.rows)
 
-    def _row(self, arguments: Arguments, row: list[Array], weight: Any) -> Found:
+    def _row(self, arguments: Arguments, row: Sequence[Array], weight: Any) -> Found:
         theta, consts, filler = arguments
         program, modes = self.likelihood.program, self.modes
         counts = True if filler is None else weight != 0

@@ -1,5 +1,6 @@
 """A sample that holds the few rows with a kink, if they carry a real share of the information."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import jax
@@ -59,7 +60,7 @@ class _SquaredScores(RowGradients):
     def in_rows(self, line: Line, chunk: Chunk) -> jax.Array:
         """Returns the squared length of each row's score, in units of the line's scale."""
 
-        def square(row: list[Array]) -> jax.Array:
+        def square(row: Sequence[Array]) -> jax.Array:
             score = self.modes.gradient(self.likelihood.near(line.theta, row, line.consts))
             return jnp.sum((line.scale * score(line.theta)) ** 2)
 

@@ -1,5 +1,6 @@
 """Kinks whose jumps in the score hold information that the Hessian does not."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,8 +71,8 @@ def _wide_reach(likelihood: Likelihood, sample: Columns) -> float:
 @jit(0)
 def _score_jumps(
     likelihood: Likelihood,
-    theta: Array,
-    consts: list[Array],
+    theta: jax.Array,
+    consts: Sequence[Array],
     curvature: Any,
     sample: Columns,
     reach: Any,
@@ -86,10 +87,10 @@ def _score_jumps(
     modes, count, dtype = likelihood.modes(2), jnp.sum(sample.weights), theta.dtype
     straightened = without_bends(likelihood)
 
-    def terms(moved: jax.Array, row: list[Array]) -> jax.Array:
+    def terms(moved: jax.Array, row: Sequence[Array]) -> jax.Array:
         return straightened.near(theta, row, consts)(moved)
 
-    def term(moved: jax.Array, row: list[Array], w: jax.Array) -> jax.Array:
+    def term(moved: jax.Array, row: Sequence[Array], w: jax.Array) -> jax.Array:
         return jnp.sum(w * terms(moved, row))
 
     def total(moved: jax.Array) -> jax.Array:

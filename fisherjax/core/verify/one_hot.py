@@ -3,6 +3,7 @@
 So it does for a reference class, but then some other label is 0.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -68,7 +69,7 @@ class _Labels(Pass):
         program, (data, weights) = self.likelihood.program, chunk.rows
         variables, counts = zip(*_encodings(self.likelihood), strict=True)
 
-        def seen(row: list[Array]) -> jax.Array:
+        def seen(row: Sequence[Array]) -> jax.Array:
             labels = program.part(program.inputs, variables)(
                 arguments.theta, *row, *arguments.consts
             )

@@ -7,6 +7,7 @@ import numpy as np
 from fisherjax.core.engine.line import Line
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.names import stem
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.verify.differences import Differences
 from fisherjax.core.verify.faults import Faults
 from fisherjax.errors import DataError, DerivativeError, FisherError, ModelError, listing, name_rows
@@ -32,7 +33,7 @@ def _where(problem: Problem, flags: np.ndarray) -> tuple[str, np.ndarray]:
     return f"in {name_rows(rows, 'contribution' if problem.joint else 'row')}", rows
 
 
-def _named(problem: Problem, flags: np.ndarray) -> str:
+def _named(problem: Problem, flags: Array) -> str:
     return listing([problem.layout.names[i] for i in np.flatnonzero(flags)])
 
 
@@ -155,7 +156,7 @@ def _suspected(problem: Problem, job: Differences, line: Line) -> tuple[str, np.
     return listing(failing or labels), np.isin(owner, failing or labels)
 
 
-def has_kinks(problem: Problem, jumps: np.ndarray) -> FisherError:
+def has_kinks(problem: Problem, jumps: Array) -> FisherError:
     return DerivativeError(
         f"The score of {_named(problem, jumps)} jumps where the log-likelihood has a kink, as a "
         "Laplace or quantile loss has at a zero residual. The Hessian misses the information in "

@@ -1,5 +1,6 @@
 """What a fit minimises: minus the log-likelihood and minus the log-prior, as passes over data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
@@ -54,7 +55,7 @@ class Term:
         """Returns a stand-in on evenly spread rows that runs the same code, if rows are many."""
         size = max(self.rows.n // _THINNING, _ROWS_PER_PARAMETER * p, _FEWEST_ROWS)
         few = self.rows.thinned(size, self.plan)
-        return few and replace(self, rows=few, factor=self.rows.factor_of(few))
+        return replace(self, rows=few, factor=self.rows.factor_of(few)) if few else None
 
 
 def term(problem: Problem, job: Job, is_rare: bool = False) -> Term:
@@ -108,7 +109,7 @@ def landmarks(problem: Problem) -> np.ndarray:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KnotFinder:
-    consts: list[Array]
+    consts: Sequence[Array]
     rows: Columns
     likelihood: Likelihood = field(metadata=_STATIC)
 

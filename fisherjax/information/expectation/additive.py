@@ -1,5 +1,6 @@
 """Responses that are a mean plus Gaussian noise, and what the trace of those two shows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ class AdditiveNoise:
         return self.given.trace_outputs(outputs, self.model.sources)
 
     @property
-    def kind(self) -> type[Noise]:
+    def kind(self) -> Callable[[jax.Array], Noise]:
         return Correlated if self.model.parts.correlated else Uncorrelated
 
     @property

@@ -41,9 +41,9 @@ class ClosedForm(Expectation):
 
     @cached_property
     def per_row(self) -> "GaussianPass":
-        seam = _seam(self.whole.likelihood, self.noise.kind)
+        seam = _seam(self.whole.likelihood, kind := self.noise.kind)
         traced_weights = is_traced(self.given.weights)
-        return GaussianPass(seam.body, 1, traced_weights, False, seam, self.noise.kind)
+        return GaussianPass(seam.body, 1, traced_weights, False, seam, kind)
 
     @property
     def is_scalar(self) -> bool:
@@ -75,7 +75,7 @@ class ClosedForm(Expectation):
 
 
 @lru_cache
-def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
+def _seam(whole: Likelihood, kind: Callable[[jax.Array], Noise]) -> Seam:
     def summary(mean: jax.Array, *values: jax.Array) -> jax.Array:
         noise = kind(values[-1])
         return generic_sum(noise.whiten(mean)) + noise.log_normaliser(mean.size)
@@ -88,7 +88,7 @@ def _seam(whole: Likelihood, kind: type[Noise]) -> Seam:
 class GaussianPass(SeamPass):
     """The seam holds the mean and the noise. Both terms are sums of squares of their Jacobians."""
 
-    kind: type[Noise]
+    kind: Callable[[jax.Array], Noise]
 
     @property
     def extra(self) -> int:

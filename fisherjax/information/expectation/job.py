@@ -57,9 +57,9 @@ def require_jacobian_room(seam: Seam, columns: int) -> None:
 class Point(NamedTuple):
     """Parameters and `n` rows, in the order of `in_theta`'s arguments."""
 
-    theta: Array
-    consts: list[Array]
-    data: list[Array]
+    theta: jax.Array
+    consts: Sequence[Array]
+    data: Sequence[Array]
     n: int
 
 
@@ -182,7 +182,7 @@ class SeamPass(Information):
         return Factor(jacobian[..., :m], jacobian[..., m:])
 
     def _linear(
-        self, shared: Shared, etas: list[Any], row: list[Array], per_row: bool
+        self, shared: Shared, etas: list[Any], row: Sequence[Array], per_row: bool
     ) -> list[Linear | None]:
         cut, seam = self.cut, self.seam
 
@@ -198,12 +198,12 @@ class SeamPass(Information):
 
 
 def in_theta(
-    seam: Seam, theta: Array, consts: list[Array], data: list[Array], n: int
+    seam: Seam, theta: Array, consts: Sequence[Array], data: Sequence[Array], n: int
 ) -> list[Linear]:
     """Returns the seam's values and Jacobians in theta for `n` rows. Shared ones have one row."""
     body = seam.body
 
-    def linear(row: list[Array]) -> list[Linear]:
+    def linear(row: Sequence[Array]) -> list[Linear]:
         rest = dict(zip((*body.data, *body.consts), (*row, *consts), strict=True))
         return linearize(body, {body.theta: theta}, rest, seam.varying, seam.fixed)
 

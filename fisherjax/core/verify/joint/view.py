@@ -1,5 +1,7 @@
 """A model for one row that closes over all the rows, seen as the joint model that it is."""
 
+from collections.abc import Sequence
+
 import jax
 
 from fisherjax.core.engine.passes import Pass
@@ -25,7 +27,7 @@ def joint_view(problem: Problem) -> Problem | None:
     job = Pass(likelihood, 1)
     size = min(problem.rows.n, job.chunk_rows(alone=True))
 
-    def terms(theta: Array, *data: list[Array]) -> jax.Array:
+    def terms(theta: Array, *data: Sequence[Array]) -> jax.Array:
         values = before(theta, *problem.consts)
         return jax.lax.map(lambda row: after(*values, *row)[0], data, batch_size=size)
 

@@ -1,5 +1,6 @@
 """The pass that draws responses for each row, and averages the products of their scores."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,7 +44,12 @@ class SimulatedSums(NamedTuple):
 
 @jit(0, 5, brief=True)
 def draw_once(
-    job: "Simulation", theta: Array, consts: list[Array], key: jax.Array, data: list[Array], n: int
+    job: "Simulation",
+    theta: Array,
+    consts: Sequence[Array],
+    key: jax.Array,
+    data: Sequence[Array],
+    n: int,
 ) -> Any:
     keys = jax.random.split(as_key(key), n)
     return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)

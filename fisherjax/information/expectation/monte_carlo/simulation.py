@@ -152,7 +152,7 @@ class MonteCarlo(Expectation):
         return Total(nan_unless(ok, matrix + spoiler), error, sums.mean)
 
 
-def _require_key(key: jax.Array) -> Any:
+def _require_key(key: jax.Array | None) -> jax.Array:
     if key is None:
         raise ModelError(
             "This model has a sampler and no support, so its expected information is simulated. "

@@ -34,7 +34,7 @@ def heavy_tails(job: Simulation, problem: Problem, arguments: PyTree, sums: Simu
     squares, variances = sums.matrix.diagonal() ** 2, sums.variance.diagonal()
     suspects = squares < min(_FEW, _SMALL_SHARE * count) * variances
 
-    def is_heavy() -> jax.Array:
+    def is_heavy() -> Any:
         rows = problem.sample(_ROWS)
         draws = int(np.clip(1 << (count.bit_length() - 1), *_DRAWS))
         worst = jnp.nanargmax(jnp.asarray(suspects * variances) / squares)

@@ -1,5 +1,6 @@
 """Drawing y from a support: a fine table of each density's distribution function, inverted."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -82,7 +83,12 @@ def tabulated(problem: Problem, integrand: Integrand) -> CdfTable:
 
 @jit(0, 1, 2)
 def _cells(
-    integrand: Integrand, n: int, cells: int, theta: Array, consts: list[Array], data: list[Array]
+    integrand: Integrand,
+    n: int,
+    cells: int,
+    theta: Array,
+    consts: Sequence[Array],
+    data: Sequence[Array],
 ) -> Any:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     (density, support), level, pieces = integrand.densities(values), jnp.zeros(()), list[Any]()

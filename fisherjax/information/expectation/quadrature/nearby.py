@@ -28,9 +28,9 @@ def is_biased_nearby(problem: Problem, job: Integral, information: Array, is_dir
     theta = problem.theta
     step = Line(theta, problem.consts, natural_scale(theta, information)).direction
     step *= _STEP * math.sqrt(theta.size)
-    step, flags = _nearby(job, problem.rows, problem.arguments(), on_host(step))
+    taken, flags = _nearby(job, problem.rows, problem.arguments(), on_host(step))
     if is_direct and flags.refused:
-        raise not_regular(replace(problem, theta=theta + step), job.integrand, nearby=True)
+        raise not_regular(replace(problem, theta=theta + taken), job.integrand, nearby=True)
     return flags.refused
 
 

@@ -1,7 +1,7 @@
 """The expectation of a model with a support, and of any function by the same integrator."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -130,7 +130,7 @@ def _with_typical_responses(whole: Problem, body: Problem, integrand: Integrand)
 
 @jit(0, 4, brief=True)
 def _typical(
-    integrand: Integrand, theta: Array, consts: list[Array], data: list[Array], n: int
+    integrand: Integrand, theta: Array, consts: Sequence[Array], data: Sequence[Array], n: int
 ) -> jax.Array:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     return integrand.typical(values, n)

@@ -4,6 +4,7 @@ At the bottom of a fringe, the probability is 0 and the score is not defined. A 
 possible outcomes then misses information, which may be infinite.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -39,8 +40,8 @@ def has_moving_zero(
     integrand: Integrand,
     values: list[Any],
     theta: Array,
-    consts: list[Array],
-    data: list[Array],
+    consts: Sequence[Array],
+    data: Sequence[Array],
     n: int,
 ) -> jax.Array:
     """Returns for each density in `n` rows whether it has such an outcome."""
