@@ -13,7 +13,7 @@ from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, ModelError
 from fisherjax.geometry.metric import two_points
 from fisherjax.information.expectation.additive import AdditiveNoise
-from fisherjax.information.expectation.base import Expectation
+from fisherjax.information.expectation.base import Expectation, Means
 from fisherjax.information.expectation.choice import expectation_of
 from fisherjax.information.expectation.monte_carlo.simulation import MonteCarlo
 from fisherjax.information.given import gather
@@ -97,7 +97,7 @@ def jensen_shannon(
         mixed = jax.nn.softplus(jnp.where(ratio == -jnp.inf, _NEVER, ratio))
         return [(math.log(2) - mixed) / 2 + _control(p, q, ratio) / 4]
 
-    return (_mean(expectation, q, half) + _mean(expectation.at(q), p, half))[0]
+    return _mean(expectation, q, half)[0] + _mean(expectation.at(q), p, half)[0]
 
 
 def _expectation(
@@ -112,7 +112,7 @@ def _expectation(
 
 def _mean(
     expectation: Expectation, other: Array, f: Callable[[jax.Array], list[jax.Array]]
-) -> jax.Array:
+) -> Means:
     """Returns Σ w E[f(log q - log p)], for the density q at the parameters `other`."""
 
     def of_logs(log: jax.Array, log_at: Callable[[PyTree], jax.Array]) -> list[jax.Array]:

@@ -25,6 +25,9 @@ from fisherjax.models.model import Model
 type OfLogs = Callable[[jax.Array, Callable[[PyTree], jax.Array]], list[jax.Array]]
 
 
+type Means = list[jax.Array] | jax.Array
+
+
 class Total(NamedTuple):
     """The expected information, summed over the rows. The rest is known only from a simulation."""
 
@@ -100,8 +103,8 @@ class Expectation(ABC):
         """Returns the `matrix` that `per_row` gave elsewhere, after the checks of `total`."""
 
     @abstractmethod
-    def mean_of(self, fn: OfLogs) -> jax.Array:
-        """Returns the vector Σ w E[fn].
+    def mean_of(self, fn: OfLogs) -> Means:
+        """Returns Σ w E[v] for each value v of `fn`.
 
         Quadrature sums over the entries of y, one at a time. A closed form must be `is_scalar`.
         """

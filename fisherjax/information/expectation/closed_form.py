@@ -21,7 +21,7 @@ from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.verify.checks import checked_matrix
 from fisherjax.information.expectation.additive import AdditiveNoise
-from fisherjax.information.expectation.base import Expectation, OfLogs, Total
+from fisherjax.information.expectation.base import Expectation, Means, OfLogs, Total
 from fisherjax.information.expectation.job import Point, RowInformation, SeamPass, unstopped
 from fisherjax.information.expectation.quadrature.quadrature import integrated_mean
 from fisherjax.models.noise import Noise
@@ -65,7 +65,7 @@ class ClosedForm(Expectation):
     def verified(self, theta: Array, rows: Rows, matrix: Array, flags: Flags) -> Array:
         return checked_matrix(self.body.at(theta).on(rows), 1, matrix, flags)
 
-    def mean_of(self, fn: OfLogs) -> jax.Array:
+    def mean_of(self, fn: OfLogs) -> Means:
         def from_standard(z: jax.Array, *x: PyTree) -> tuple[jax.Array, jax.Array]:
             """Returns y for z in standard deviations, in which even a masked row has a density."""
             mean, noise = self.noise(self.given.params, *x)

@@ -19,7 +19,7 @@ from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, nan_
 from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
 from fisherjax.errors import ModelError, RegularityError, listing
-from fisherjax.information.expectation.base import Expectation, OfLogs, Total
+from fisherjax.information.expectation.base import Expectation, Means, OfLogs, Total
 from fisherjax.information.expectation.job import require_jacobian_room, unstopped
 from fisherjax.information.expectation.monte_carlo.draws import SimulatedSums, Simulation, draw_once
 from fisherjax.information.expectation.monte_carlo.fixed_draws import unless_followed
@@ -99,7 +99,7 @@ class MonteCarlo(Expectation):
         whole, body = (problem.at(theta).on(own) for problem in (self.whole, self.body))
         return self._simulate(whole, body, rows, 0).matrix
 
-    def mean_of(self, fn: OfLogs) -> jax.Array:
+    def mean_of(self, fn: OfLogs) -> Means:
         """Returns the mean over fixed draws, whose weights carry their density's derivative."""
         model, given, count = self.model, self.given, self.draws
         if model.sample is None:
@@ -120,7 +120,7 @@ class MonteCarlo(Expectation):
         # Rows that shared their draws would add up their errors.
         keys = jax.random.key_data(split_key(_require_key(self.key), given.n))
         data = read(None, {"keys": keys, "rows": given.data.arguments(given.data.arrays)[1:]})
-        return row_sum(in_row, replace(given, data=data), (*model.sources, model.sample))[None]
+        return [row_sum(in_row, replace(given, data=data), (*model.sources, model.sample))]
 
     def _simulate(self, whole: Problem, body: Problem, rows: Rows, spoiler: Any) -> Total:
         job, names = self.per_row, np.array(body.layout.names)

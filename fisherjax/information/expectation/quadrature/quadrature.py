@@ -19,7 +19,7 @@ from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
-from fisherjax.information.expectation.base import Expectation, Measurements, OfLogs, Total
+from fisherjax.information.expectation.base import Expectation, Means, Measurements, OfLogs, Total
 from fisherjax.information.expectation.job import in_theta
 from fisherjax.information.expectation.quadrature.diagnosis import diagnose, not_regular
 from fisherjax.information.expectation.quadrature.integral import Integral
@@ -67,7 +67,7 @@ class Quadrature(Expectation):
         moved = replace(self, traced=self.whole.at(theta).on(rows))
         return moved._checked(matrix, flags, look_nearby=not self.model.normalized)
 
-    def mean_of(self, fn: OfLogs) -> jax.Array:
+    def mean_of(self, fn: OfLogs) -> Means:
         return integrated_mean(self.model, self.given, fn)
 
     def draw(self, n: int) -> Callable[[jax.Array], PyTree]:
