@@ -1,5 +1,7 @@
 """Every row counts once, however the rows are divided."""
 
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from oracle import agrees, close, cut, logit, logit_data, logit_information
 
 import fisherjax as fj
 from fisherjax.core.engine import fold
+from fisherjax.core.engine.cuts import curvature
 from fisherjax.core.engine.cuts.sizes import chunk_shape
 from fisherjax.core.tracing.modes import Modes
 
@@ -64,14 +67,16 @@ def test_concrete_arguments_inside_jit_and_a_function_that_reads_no_data():
     assert fj.observed(lambda p, y: -(p**2), 1.0, y).matrix == 100_000
 
 
-def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng):
+def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng, monkeypatch):
     def loglik(b, y, t):
         mean = b[0] * jnp.exp(-b[1] * t) + jnp.sin(b[2] * t) + (b[3] + b[4] * t + b[5] * t**2)
         return jax.scipy.stats.norm.logpdf(y, mean, b[6])
 
     arguments = loglik, rng.uniform(1, 2, 7), rng.normal(size=20_001), rng.uniform(size=20_001)
     assert chunk_shape(cut(*arguments), Modes(), 2, alone=False, unroll=True).unrolled
+    monkeypatch.setattr(curvature, "_entries", entries := Mock(wraps=curvature._entries))
     agrees(*arguments)
+    assert entries.called
 
 
 def test_rows_with_their_own_keys_and_a_callback_on_the_data():

@@ -1,5 +1,7 @@
 """The fast path is taken, and gives what `jax.hessian` gives."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from jax.scipy.special import logsumexp
 from jax.scipy.stats import norm
 from oracle import agrees, cases, cut
+from work import work_per_row
 
 import fisherjax as fj
 
@@ -120,27 +123,32 @@ def test_generated_likelihoods(seed):
 
 
 def test_the_work_is_that_of_the_fast_path():
-    """Counted by XLA: with 500 group effects, the general path does hundreds of times more."""
-    rng = np.random.default_rng(0)
-    x = {"x": rng.normal(size=(2000, 3)), "g": rng.integers(0, 500, 2000)}
-    params, y = {"alpha": np.zeros(500), "beta": np.zeros(3)}, rng.poisson(1, 2000)
+    """On the general path, a row's work grows with the square of the number of groups."""
 
     def loglik(p, y, x):
         eta = x["x"] @ p["beta"] + p["alpha"][x["g"]]
         return y * eta - jnp.exp(eta)
 
-    def flops(f):
-        return jax.jit(f).lower(params, y, x).compile().cost_analysis()["flops"]
+    params = {"alpha": np.zeros(500), "beta": np.zeros(3)}
+    work = work_per_row(partial(fj.observed, loglik, params), 0.0, {"x": np.zeros(3), "g": 0})
+    assert work["products"] < 30
+    assert work["numbers"] < 400
 
-    ours = flops(lambda p, y, x: fj.observed(loglik, p, y, x).matrix)
-    assert 5 * ours < flops(jax.hessian(lambda *a: jax.vmap(loglik, (None, 0, 0))(*a).sum()))
 
+@pytest.mark.parametrize(
+    ("k", "j", "products"),
+    [(40, 1, 40**2), (130, 1, 64 * 130 + 66**2), (4, 6, 10 * 21), (30, 2, 3 * 30**2)],
+    ids=["whole", "in bands", "pairs of covariates", "pairs of classes"],
+)
+def test_every_packing_of_a_triangle(k, j, products):
+    def loglik(B, y, x):
+        return y * (x @ B)[0] - logsumexp(2 * (x @ B)) ** 2
 
-@pytest.mark.parametrize(("k", "j"), [(40, 1), (130, 1), (4, 6), (30, 2)])
-def test_every_packing_of_a_triangle(k, j):
     rng = np.random.default_rng(k)
     X, B = rng.normal(size=(50, k)), rng.normal(size=(k, j)) / k
-    agrees(lambda B, y, x: y * (x @ B)[0] - logsumexp(2 * (x @ B)) ** 2, B, rng.normal(size=50), X)
+    work = work_per_row(partial(fj.observed, loglik, B), 0.0, X[0])
+    assert products < work["products"] < products + 4 * k * j  # the rest is for x @ B and its like
+    agrees(loglik, B, rng.normal(size=50), X)
 
 
 GENERAL = {
