@@ -136,15 +136,20 @@ def test_the_default_adjoint_gives_the_information_but_not_its_gradient():
         jax.grad(f)(times)
 
 
-def test_a_kink_that_cannot_be_followed_gives_nan():
+HIDDEN_KINKS = {
+    "in a loop": lambda r: jax.lax.map(abs, r[None])[0],
+    "in a table": lambda r: jnp.interp(r, jnp.array([-1e3, 0, 1e3]), jnp.array([1e3, 0, 1e3])),
+}
+
+
+@pytest.mark.parametrize("name", cases(HIDDEN_KINKS, quick=1))
+def test_a_kink_that_cannot_be_followed_gives_nan(name):
     def loglik(m, y, x):
-        return -jnp.interp(y - m * x, jnp.array([-1e3, 0, 1e3]), jnp.array([1e3, 0, 1e3])) - np.log(
-            2
-        )
+        return -HIDDEN_KINKS[name](y - m * x) - np.log(2)
 
     def information(x):
         return fj.expected(fj.Model(loglik, interval(-50, 50)), 0.3, x).matrix[0, 0]
 
     value, slope = jax.value_and_grad(information)(np.array([2.0]))
     close(value, 4, 1e-7)
-    assert np.isnan(slope) or slope == pytest.approx(4, rel=1e-6)
+    assert np.isnan(slope).all()
