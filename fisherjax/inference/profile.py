@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,18 @@ from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.edges import along_edges
 from fisherjax.core.optimise.minimise import Watch, minimise, on_host
 from fisherjax.core.optimise.outcome import Outcome, Status
+from fisherjax.core.optimise.tolerances import SUM_POWER, epsilon
 from fisherjax.core.runtime.arrays import inside_jit, is_traced
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.errors import FitError, InferenceError
 from fisherjax.inference.estimates import quantile
 from fisherjax.inference.fitting.solution import Solution
+
+_TOLERANCE_POWER = 0.35  # of epsilon: for the end of an interval, and for each fit on the way
+_BRACKET_POWER = 1.7  # of that tolerance: the bracket at which bisection ends, as at a jump
+_HIGHER = 1e-4  # a log-likelihood so far above the estimate's shows that to be a local maximum
+_DEAD_END = 1e-3  # a fit that fails so near one that did not, as a share of the way, is an error
+_FAR, _LEVEL = 8, 1e-3  # after so many steps, a root that closes so little of its gap levels off
 
 
 def profile_intervals(
@@ -52,33 +59,24 @@ def _first_step(solution: Solution, inverse: Inverse, i: int, z: float) -> np.nd
 
 def _within_limits(solution: Solution) -> Box:
     """Returns the box in which what diverges may come back, but not run on into rounding error."""
-    box, theta, ways = (
-        solution.box,
-        solution.theta,
-        solution.divergence and solution.divergence.ways,
-    )
-    if ways is None:
-        return box
+    if solution.divergence is None:
+        return solution.box
+    box, theta, ways = solution.box, solution.theta, solution.divergence.ways
     return Box(np.where(ways < 0, theta, box.lo), np.where(ways > 0, theta, box.hi))
 
 
 def deviances(solution: Solution, index: np.ndarray, points: np.ndarray, most: float) -> np.ndarray:
-    """At each of a grid of `points` for the parameters at `index`, with the others fitted again.
+    """Returns the deviance on a grid of `points` for the parameters at `index`, fitting the rest.
 
     It works outward from the estimate, each from its nearest neighbour. Beyond a point that is
     above `most`, and where there is no fit, it gives NaN.
     """
-    theta, flat, box = (
-        np.asarray(solution.theta),
-        points.reshape(-1, len(index)),
-        solution.box,
-    )
+    theta, flat, box = np.asarray(solution.theta), points.reshape(-1, len(index)), solution.box
     # Between its kinks, a grid is dense enough to follow the best of the fits.
     solution = replace(solution, objective=replace(solution.objective, may_bend=False))
     cells = np.indices(points.shape[:-1]).reshape(points.ndim - 1, -1).T
-    whitened = np.linalg.solve(
-        np.linalg.cholesky(np.atleast_2d(np.cov(flat.T))), (flat - theta[index]).T
-    )
+    spread = np.linalg.cholesky(np.atleast_2d(np.cov(flat.T)))
+    whitened = np.linalg.solve(spread, (flat - theta[index]).T)
     distance = np.linalg.norm(cells - cells[np.linalg.norm(whitened, axis=0).argmin()], axis=1)
     found, fits = np.full(len(flat), np.nan), np.tile(theta, (len(flat), 1))
     with progress_line("profile", None) as show:
@@ -94,21 +92,21 @@ def deviances(solution: Solution, index: np.ndarray, points: np.ndarray, most: f
 
 
 def _held(
-    solution: Solution, index: np.ndarray, values: Any, start: np.ndarray, watch: Watch
+    solution: Solution, index: np.ndarray, to: np.ndarray | float, start: np.ndarray, watch: Watch
 ) -> Outcome:
-    """The fit from `start`, with the parameters at `index` held at `values`."""
+    """Returns the fit from `start`, with the parameters at `index` moved `to` a place and held."""
     start, divergence = np.array(start, solution.theta.dtype), solution.divergence
-    start[index] = values
-    box = (
-        solution.box if divergence and divergence.is_lost[index].any() else _within_limits(solution)
-    )
+    start[index] = to
+    is_lost = divergence and divergence.is_lost[index].any()
+    box = solution.box if is_lost else _within_limits(solution)
     start = np.clip(start, *box)
     box = box.holding(np.isin(np.arange(len(start)), index), start)
-    effort = solution.effort._replace(enough=np.finfo(start.dtype).eps ** 0.35, restarts=0)
+    enough = np.finfo(start.dtype).eps ** _TOLERANCE_POWER
+    effort = solution.effort._replace(enough=enough, restarts=0)
     return minimise(replace(solution.objective, rough=None), start, box, effort, watch)
 
 
-class _Point(NamedTuple):
+class _ProfilePoint(NamedTuple):
     t: float  # steps from the estimate
     theta: np.ndarray
     root: float  # of the deviance
@@ -127,15 +125,12 @@ class _Profile(NamedTuple):
     def position(self, t: float) -> float:
         return float(self.solution.theta[self.i] + t * self.step[self.i])
 
-    def fit(self, t: float, start: np.ndarray) -> Outcome:
-        """The other parameters, from `start`."""
-        return _held(self.solution, np.array([self.i]), self.position(t), start, self.watch)
-
     def best_fit(self, t: float, starts: list[np.ndarray]) -> Outcome:
         """Returns the first usable fit from `starts` or along the edges, or else a failure."""
         solution, failures = self.solution, []
         for start in starts:
-            if _is_usable(found := self.fit(t, start)):
+            found = _held(solution, np.array([self.i]), self.position(t), start, self.watch)
+            if _is_usable(found):
                 return found
             failures.append(found)
         objective, inside = on_host(solution.objective, self.watch), np.asarray(solution.theta)
@@ -145,7 +140,7 @@ class _Profile(NamedTuple):
 
     def root(self, found: Outcome) -> float:
         rise, eps = float(found.at.value - self.solution.value), np.finfo(self.step.dtype).eps
-        if rise < -1e-4 - eps**0.75 * found.at.magnitude:
+        if rise < -_HIGHER - eps**SUM_POWER * found.at.magnitude:
             raise FitError(
                 f"Along the profile of {self.name}, the likelihood rises above that of the "
                 "estimate, which is only a local maximum. Fit again from this error's .params.",
@@ -156,22 +151,22 @@ class _Profile(NamedTuple):
 
 
 def _end(profile: _Profile, z: float) -> float:
-    """Where the root of the deviance is `z`, by Newton's method within a bracket."""
+    """Returns where the root of the deviance is `z`, by Newton's method within a bracket."""
     (solution, i, slope, _), task = profile, profile.solution.task
-    side, tolerance = int(slope[i] > 0), float(np.finfo(slope.dtype).eps) ** 0.35
+    side, tolerance = int(slope[i] > 0), epsilon(slope) ** _TOLERANCE_POWER
     bound = float(task.free(task.bounds[side])[i])
     if divergence := solution.divergence:
         onward = divergence.ways * (divergence.directions[:, i] + (np.arange(len(slope)) == i))
         if (onward * slope[i] > 0).any():
             return bound
     limit = float((task.box[side][i] - solution.theta[i]) / slope[i])
-    inner = last = _Point(0, np.asarray(solution.theta), 0)
+    inner = last = _ProfilePoint(0, np.asarray(solution.theta), 0)
     t, outer, gained = min(1, limit), math.inf, 0.0
-    while t > 0 and outer - inner.t > tolerance**1.7 * t:
+    while t > 0 and outer - inner.t > tolerance**_BRACKET_POWER * t:
         starts = [last.theta + (t - last.t) * slope, inner.theta, np.asarray(solution.theta)]
         found = profile.best_fit(t, starts)
         if not _is_usable(found):
-            if found.status != Status.BAD_START and t - inner.t < 1e-3 * t:
+            if found.status != Status.BAD_START and t - inner.t < _DEAD_END * t:
                 raise FitError(
                     f"The profile of {profile.name} ends at {profile.position(t):.6g}, where the "
                     "other parameters have no maximum. Bound or fix them, or use Wald intervals.",
@@ -179,10 +174,11 @@ def _end(profile: _Profile, z: float) -> float:
                 )
             outer, t = t, (inner.t + t) / 2
             continue
-        point = _Point(t, found.theta, profile.root(found))
+        point = _ProfilePoint(t, found.theta, profile.root(found))
         if point.root < z:
             gain, gap = point.root - inner.root, z - point.root
-            levels_off = t >= max(8, 2 * inner.t) and gain < min(1e-3 * gap, 0.75 * gained + 1e-5)
+            is_slowing = gain < min(_LEVEL * gap, 0.75 * gained + 1e-5)
+            levels_off = is_slowing and t >= max(_FAR, 2 * inner.t)
             if t >= limit or (levels_off and outer == math.inf):
                 return bound
             inner, gained = point, gain
@@ -201,5 +197,5 @@ def _end(profile: _Profile, z: float) -> float:
 
 
 def _is_usable(found: Outcome) -> bool:
-    """If the others diverge, the likelihood has still levelled off at its highest value."""
+    """Returns whether `found` has the highest likelihood, as it has even if the others diverge."""
     return bool(found.converged or found.levels_off or found.status == Status.NO_CURVATURE)

@@ -6,7 +6,7 @@ from fisherjax.core.runtime.arrays import Array, namespace
 
 
 class Box(NamedTuple):
-    """Equal ends hold a parameter where it is."""
+    """The lower and upper bounds. Equal ones hold a parameter where it is."""
 
     lo: Any
     hi: Any
@@ -15,12 +15,12 @@ class Box(NamedTuple):
         return (theta <= self.lo) | (theta >= self.hi)
 
     def landed(self, theta: Array, ends: "Box") -> Array:
-        """With each parameter that touches a bound moved to that one of `ends`."""
+        """Returns `theta` with each parameter that touches a bound moved to that one of `ends`."""
         xp = namespace((self, theta, ends))
         return xp.where(theta <= self.lo, ends.lo, xp.where(theta >= self.hi, ends.hi, theta))
 
     def is_clear(self, theta: Array) -> Any:
-        """Whether no parameter is on a bound, but those that are held."""
+        """Returns whether no parameter is on a bound, other than those that are held."""
         return (~self.touches(theta) | (self.lo >= self.hi)).all()
 
     def blocks(self, theta: Array, direction: Array) -> Array:

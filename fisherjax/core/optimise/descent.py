@@ -1,9 +1,5 @@
 """From a start to a point where the derivatives lead no further."""
 
-from typing import Any
-
-import numpy as np
-
 from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.newton import newton
@@ -11,11 +7,12 @@ from fisherjax.core.optimise.objective import Effort, Expand, Expansion, Objecti
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.quasi_newton import quasi_newton
 from fisherjax.core.optimise.step import natural_units
+from fisherjax.core.optimise.tolerances import epsilon
 from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.control import either, loop, when
 
-BARRIERS = 1e-1, 1e-3, 1e-5, 1e-7  # weights, in turn
-_STAGES = 0, *BARRIERS, 0  # the first run mostly needs no more
+BARRIERS = 1e-1, 1e-3, 1e-5, 1e-7  # the weights of a barrier as it fades
+_STAGES = 0, *BARRIERS, 0  # the first run has no barrier, and is the last unless it meets an edge
 _ON_BOUND = 1e-6  # standard errors from a bound: a deviation only tends to its maximum at 0
 
 
@@ -58,21 +55,22 @@ def _within_domain(objective: Objective, start: Array, box: Box, effort: Effort)
         return newton(objective.exact, start, box, effort)
     xp = namespace(start)
 
-    def stage(state: tuple[Any, Outcome, Outcome]) -> tuple[Any, Outcome, Outcome]:
+    def stage(state: tuple[Array, Outcome, Outcome]) -> tuple[Array, Outcome, Outcome]:
         i, plain, last = state
         expand = with_barrier(objective, xp.asarray(_STAGES, start.dtype)[i])
         found = newton(expand, xp.where(i < 2, start, last.theta), box, effort)
         return i + 1, either(i == 0, found, plain), found
 
-    def going(state: tuple[Any, Outcome, Outcome]) -> Any:
-        return (state[0] == 0) | (state[1].is_at_wall & (state[0] < len(_STAGES)))
+    def going(state: tuple[Array, Outcome, Outcome]) -> Array:
+        i, plain, _ = state
+        return (i == 0) | (plain.is_at_wall & (i < len(_STAGES)))
 
     _, plain, last = loop(going, stage, (xp.asarray(0), unevaluated(start), unevaluated(start)))
     is_lower = (last.at.value <= plain.at.value) & (last.status != Status.BAD_START)
     return either(last.converged | is_lower, last, plain)
 
 
-def with_barrier(objective: Objective, weight: Any) -> Expand:
+def with_barrier(objective: Objective, weight: Array) -> Expand:
     """Returns the function plus `weight` times its barrier."""
 
     def added(theta: Array, own: Expansion) -> Expansion:
@@ -98,7 +96,7 @@ def _onto_bounds(found: Outcome, box: Box, effort: Effort) -> Array:
     nearer = xp.where(theta - box.lo < box.hi - theta, box.lo, box.hi)
     gap = abs(theta - nearer)
     cost = abs(xp.diagonal(at.matrix)) * gap**2 + abs(at.gradient) * gap
-    share = max(_ON_BOUND**2, float(np.finfo(theta.dtype).eps))
+    share = max(_ON_BOUND**2, epsilon(theta))
     is_near = (cost < share * observation_size(at, effort)) & (xp.diagonal(at.matrix) > 0)
     # A parameter without effect has no such error: its distance must be small in itself too.
     is_near &= gap < _ON_BOUND * xp.maximum(abs(nearer), 1)

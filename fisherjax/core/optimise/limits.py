@@ -9,6 +9,7 @@ from fisherjax.core.optimise.confirm.confirmation import confirmed
 from fisherjax.core.optimise.minimise import Watch, on_host
 from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Shape
+from fisherjax.core.optimise.tolerances import NULL_POWER
 
 _ROUNDS = 8  # holding some parameters may show that others diverge
 _LEFT = 1e-3  # the most that the others can gain, if the search had really levelled off
@@ -51,8 +52,8 @@ def _directions(found: Outcome, held: np.ndarray, box: Box, effort: Effort) -> n
     """Returns a row for each pivot: how the parameters move with it, to stay at their minimum."""
     H, pivots = found.at.matrix / observation_size(found.at, effort), np.flatnonzero(held)
     free = ~held & ~box.touches(found.theta) & (H.diagonal() > 0)
-    scale, eps = H.diagonal()[free] ** -0.5, np.finfo(H.dtype).eps
-    inverse = np.linalg.pinv(scale * H[np.ix_(free, free)] * scale[:, None], eps**0.75, True)
+    scale, null = H.diagonal()[free] ** -0.5, np.finfo(H.dtype).eps ** NULL_POWER
+    inverse = np.linalg.pinv(scale * H[np.ix_(free, free)] * scale[:, None], null, hermitian=True)
     tangents = np.eye(len(H), dtype=H.dtype)[pivots]
     tangents[:, free] = -(H[np.ix_(pivots, free)] * scale) @ inverse * scale
     size = np.where(found.theta == 0, 1, abs(found.theta))[pivots]

@@ -9,18 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.optimise import restarts
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.confirm.confirmation import confirmed
 from fisherjax.core.optimise.newton import newton
-from fisherjax.core.optimise.objective import Effort, Expansion, Objective, Value, negligible
+from fisherjax.core.optimise.objective import Effort, Expansion, Objective, Value
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status, failure_at, unevaluated
-from fisherjax.core.optimise.restarts import (
-    Restart,
-    has_lost_a_part,
-    is_better,
-    is_doubtful,
-    other_start,
-)
+from fisherjax.core.optimise.tolerances import negligible
 from fisherjax.core.runtime.arrays import Array, is_traced, namespace
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import either, in_groups, loop, when
@@ -30,6 +25,7 @@ from fisherjax.errors import is_from_callback
 
 _CACHED = 1 << 19  # numbers in a group of a batch
 _AGREEING = 2  # further starts that end at the same value, after which no more are tried
+_SAME_VALUE = 100  # the greatest gap between two such ends, in negligible changes
 _STEPS = 3  # of all starts together, as a multiple of those for one
 Watch = Callable[[Expansion], None]
 
@@ -80,10 +76,10 @@ def _compiled(objective: Objective, start: Array, box: Box, effort: Effort) -> O
 
 
 class _Attempts(NamedTuple):
-    count: Any  # of further starts. -2 is the end of the rough stage, and -1 the start itself
+    number: Array  # of further starts. -2 is the end of the rough stage, and -1 the start itself
     best: Outcome
-    agreeing: Any
-    steps: Any
+    agreeing: Array  # how many of them ended at its value
+    steps: Array
 
 
 def _search(objective: Objective, start: Array, box: Box, effort: Effort) -> Outcome:
@@ -93,38 +89,32 @@ def _search(objective: Objective, start: Array, box: Box, effort: Effort) -> Out
         warm, is_warm = rough.theta, rough.converged | (rough.status == Status.STALLED)
 
     def attempt(old: _Attempts) -> _Attempts:
-        count, best, *_ = old
-        begin = Restart(xp.where(count == -2, warm, start), xp.zeros(len(start), bool))
+        number, best, agreeing, steps = old
+        begin = xp.where(number == -2, warm, start), xp.zeros(len(start), bool)
         if objective.value is not None:
-            other = partial(other_start, objective, count, start, best, box, effort)
-            begin = when(count >= 0, other, begin)
-        found = _with_rounding(
-            objective, confirmed(objective, begin.point, box, effort, begin.held)
-        )
-        agrees = abs(found.at.value - best.at.value) < 100 * negligible(found.at, effort)
-        is_unanswered = (count < 0) & ~best.converged & ~best.levels_off
-        is_taken = is_unanswered | is_better(found, best, effort)
-        agreeing = xp.where(agrees, old.agreeing + 1, xp.where(is_taken, 0, old.agreeing))
-        return _Attempts(
-            count + 1, either(is_taken, found, best), agreeing, old.steps + found.steps
-        )
+            other = partial(restarts.other_start, objective, number, start, best, box, effort)
+            begin = when(number >= 0, other, begin)
+        point, held = begin
+        found = _with_rounding(objective, confirmed(objective, point, box, effort, held))
+        agrees = abs(found.at.value - best.at.value) < _SAME_VALUE * negligible(found.at, effort)
+        is_unanswered = (number < 0) & ~best.converged & ~best.levels_off
+        is_taken = is_unanswered | restarts.is_better(found, best, effort)
+        agreeing = xp.where(agrees, agreeing + 1, xp.where(is_taken, 0, agreeing))
+        return _Attempts(number + 1, either(is_taken, found, best), agreeing, steps + found.steps)
 
-    def going(now: _Attempts) -> Any:
+    def going(now: _Attempts) -> Array:
+        number, best, agreeing, steps = now
         # If the rough stage leads nowhere, the start itself gets its chance.
-        is_due = (now.count < 0) & ~now.best.converged
-        has_time = (now.count < effort.restarts) & (
-            (now.agreeing < _AGREEING) | has_lost_a_part(now.best, box)
-        )
+        is_due = (number < 0) & ~best.converged
+        is_unsettled = (agreeing < _AGREEING) | restarts.has_lost_a_part(best, box)
         # A failure may be reported for lack of steps, but not an answer that one path alone gave.
-        is_lone_answer = (now.best.converged | now.best.levels_off) & (now.count < _AGREEING)
-        has_time &= (now.steps < _STEPS * effort.steps) | is_lone_answer
-        return is_due | (has_time & is_doubtful(objective, now.best, start, box, effort))
+        is_lone_answer = (best.converged | best.levels_off) & (number < _AGREEING)
+        has_steps = (steps < _STEPS * effort.steps) | is_lone_answer
+        may_go_on = (number < effort.restarts) & is_unsettled & has_steps
+        return is_due | (may_go_on & restarts.is_doubtful(objective, best, start, box, effort))
 
-    return loop(
-        going,
-        attempt,
-        _Attempts(xp.where(is_warm, -2, -1), unevaluated(start), *[xp.asarray(0)] * 2),
-    ).best
+    first = _Attempts(xp.where(is_warm, -2, -1), unevaluated(start), xp.asarray(0), xp.asarray(0))
+    return loop(going, attempt, first).best
 
 
 def _with_rounding(objective: Objective, found: Outcome) -> Outcome:

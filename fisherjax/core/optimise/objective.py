@@ -9,7 +9,7 @@ import numpy as np
 
 from fisherjax.core.runtime.arrays import Array, namespace
 
-_LOSING = 1.2  # the growth of the rounding error in one step
+_LOSING = 1.2  # the growth of the rounding error in one step, above which the step loses digits
 
 
 class Expansion(NamedTuple):
@@ -24,10 +24,10 @@ class Expansion(NamedTuple):
     failed: Any = np.False_  # whether something is not finite
     doubtful: Any = np.False_  # whether the derivatives may be finite and wrong
 
-    def fails_after(self, before: "Expansion") -> Any:
+    def fails_after(self, before: "Expansion") -> Array:
         return self.failed | (self.strays > before.strays)
 
-    def error_after(self, before: "Expansion") -> Any:
+    def error_after(self, before: "Expansion") -> Array:
         """Returns the rounding error if a step loses digits, which its gain must then exceed."""
         eps = float(np.finfo(self.gradient.dtype).eps)
         is_losing = self.rounding > _LOSING * before.rounding + 100 * eps * before.magnitude
@@ -38,15 +38,15 @@ class Value(NamedTuple):
     """A function at one point, without derivatives."""
 
     value: Any
-    rounding: Any  # about its error
-    strays: Any
+    rounding: Array  # about its error
+    strays: Array
 
 
 class Knots(NamedTuple):
-    """Of each parameter that places a kink among the rows, as a breakpoint does. NaN for others."""
+    """Where the kink of each parameter, such as a breakpoint, lies among the rows. NaN if none."""
 
-    share: Any  # (p,): of the rows that lie below the kink
-    quartiles: Any  # (3, p): the values at which that share is a half, a quarter and three quarters
+    share: Array  # (p,): of the rows that lie below the kink
+    quartiles: Array  # (3, p): the values at which that share is 1/2, 1/4 and 3/4
 
 
 Expand = Callable[[Array], Expansion]
@@ -85,7 +85,7 @@ class Objective:
 
     @property
     def is_smooth(self) -> bool:
-        """Whether it has a Hessian, and no kinks."""
+        """Whether the function has a Hessian, and no kinks."""
         return self.first is None
 
 
@@ -97,18 +97,9 @@ class Effort(NamedTuple):
     noise: Any = 0.0  # of the value, beyond rounding
     smooth: Any = True  # False if the function may be flat between two kinks
     closeness: Any = 0.0  # the decrement at which the rough stage ends
-    restarts: Any = (
-        0  # the most starts that the search may add, if its own lead to no plain minimum
-    )
+    restarts: Any = 0  # the most starts that it may add, if its own lead to no plain minimum
 
 
-def observation_size(here: Expansion, effort: Effort) -> Any:
+def observation_size(here: Expansion, effort: Effort) -> Array:
     """Returns the unit in which changes of the value are judged: 1 for most log-likelihoods."""
     return namespace(here).minimum(effort.weight, here.magnitude / effort.count)
-
-
-def negligible(here: Expansion, effort: Effort) -> Any:
-    """Returns a change in the value that may be left when a search stops, and so shows nothing."""
-    eps = float(np.finfo(here.gradient.dtype).eps)
-    left = eps**0.45 * observation_size(here, effort) + eps**0.75 * here.magnitude
-    return left + here.rounding + effort.noise

@@ -7,7 +7,7 @@ import numpy as np
 from fisherjax.core.optimise.objective import Expansion
 from fisherjax.core.runtime.arrays import Array, namespace
 
-_MANY_STEPS = 500
+_MANY_STEPS = 500  # a search that takes more is thought to have no end
 
 
 class Status:
@@ -55,7 +55,7 @@ class Outcome(NamedTuple):
 
     @property
     def limits(self) -> Array:
-        """For each parameter, 1 or -1 if its direction is level from here on that way; else 0."""
+        """The way, 1 or -1, in which each parameter's direction is level from here on; else 0."""
         return 1 * (self.shapes == Shape.LIMIT_UP) - 1 * (self.shapes == Shape.LIMIT_DOWN)
 
     @property
@@ -83,6 +83,6 @@ def failure_at(theta: Array) -> Expansion:
     return unevaluated(theta).at._replace(failed=np.True_)
 
 
-def is_cut_short(found: Outcome) -> Any:
-    """Whether the steps ran out because the caller allowed few, and not because it has no end."""
+def is_cut_short(found: Outcome) -> Array:
+    """Returns whether the steps ran out only because the caller allowed few."""
     return (found.status == Status.GOING) & (found.steps < _MANY_STEPS)

@@ -4,20 +4,17 @@ Along each direction without curvature, `walk` looks for a lower value. If it fi
 ones, the way may be curved, so one parameter is held there while the others descend again.
 """
 
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from fisherjax.core.optimise.box import Box
-from fisherjax.core.optimise.confirm.directions import (
-    Directions,
-    doubtful_directions,
-    next_direction,
-    no_directions,
-)
+from fisherjax.core.optimise.confirm import directions
 from fisherjax.core.optimise.confirm.kinks import around_kinks
 from fisherjax.core.optimise.confirm.shapes import Trials, examine, shapes_after
 from fisherjax.core.optimise.descent import descend
-from fisherjax.core.optimise.objective import Effort, Objective, negligible, observation_size
+from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status, is_cut_short, unevaluated
+from fisherjax.core.optimise.tolerances import MARGIN, negligible
 from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.control import either, loop, when
 
@@ -26,20 +23,20 @@ _HELD_DESCENTS = 8  # at one point, along combinations. A network can have hundr
 _CREEPING = 0.01  # a gain so small, for a long way, that the valley is levelling off
 
 
-class _Inquiry(NamedTuple):
+class _Evidence(NamedTuple):
     best: Outcome
     trials: Trials  # the descents to come
-    left: Directions
-    landing: Any  # a point as low as `best`: on a bound, or off the middle of a redundancy
-    landed: Any  # the parameters that stay on their bounds in the next descent
-    moves: Any
-    held_descents: Any
-    is_shifted: Any  # whether it has left the middle of its redundancies
-    has_crept: Any  # whether it came here along a curved valley
+    left: directions.Directions  # those that are still to be tried
+    landing: Array  # a point as low as `best`: on a bound, or off the middle of a redundancy
+    landed: Array  # the parameters that stay on their bounds in the next descent
+    moves: Array
+    held_descents: Array
+    is_shifted: Array  # whether it has left the middle of its redundancies
+    has_crept: Array  # whether it came here along a curved valley
 
 
 def confirmed(
-    objective: Objective, start: Array, box: Box, effort: Effort, held: Any = False
+    objective: Objective, start: Array, box: Box, effort: Effort, held: Array | bool = False
 ) -> Outcome:
     """Returns the end of a descent from `start` that no value nearby improves, with its shapes.
 
@@ -50,7 +47,7 @@ def confirmed(
     xp, most = namespace(start), _MOVES + len(start)
 
     # One loop serves free and held descents, so that a trace holds the descent only once.
-    def advance(old: _Inquiry) -> _Inquiry:
+    def advance(old: _Evidence) -> _Evidence:
         trials, which = old.trials, old.trials.wanted.argmax()
         begin = trials.starts[which].astype(start.dtype)
         found = descend(objective, begin, box.holding(trials.held | old.landed, begin), effort)
@@ -65,14 +62,14 @@ def confirmed(
             new,
         )
         lands = ~new.trials.wanted.any() & (new.landing != new.best.theta).any()
-        landed = _moving(new, new.landing)._replace(landed=box.touches(new.landing))
+        landed = _moved_to(new, new.landing)._replace(landed=box.touches(new.landing))
         return either(lands, landed._replace(is_shifted=xp.asarray(True)), new)
 
     none, no, nothing = xp.asarray(0), xp.asarray(False), xp.zeros(len(start), bool)
-    first = _Inquiry(
+    first = _Evidence(
         best=unevaluated(start),
-        trials=_free(start)._replace(held=held | nothing),
-        left=no_directions(start),
+        trials=_one_descent(start)._replace(held=held | nothing),
+        left=directions.no_directions(start),
         landing=start,
         landed=nothing,
         moves=none,
@@ -86,34 +83,33 @@ def confirmed(
     best = best._replace(shapes=xp.where(goes_on & is_blind, Shape.STEPS, best.shapes))
     # A parameter on a bound may rightly leave others all but without effect.
     has_peak = (best.shapes == Shape.PEAK).any() & box.is_clear(best.theta)
-    verdicts = {
+    cases = {
         Status.NO_DERIVATIVE: (best.shapes == Shape.STEPS).any(),
         Status.HIDDEN_SLOPE: goes_on,
         Status.DIVERGING: best.converged & best.limits.any(),
         Status.NO_CURVATURE: best.converged & has_peak & objective.is_smooth,
     }
-    return best._replace(status=xp.select([*verdicts.values()], [*verdicts], best.status))
+    return best._replace(status=xp.select([*cases.values()], [*cases], best.status))
 
 
-def _free(point: Array) -> Trials:
+def _one_descent(point: Array) -> Trials:
     """Returns one descent of all parameters from `point`."""
     xp = namespace(point)
     nothing = xp.zeros(len(point), bool)
     return Trials(xp.stack([point, point]), xp.arange(2) == 0, nothing, nothing[0], nothing[0])
 
 
-def _moving(old: _Inquiry, point: Array) -> _Inquiry:
-    return old._replace(trials=_free(point), landing=old.best.theta, moves=old.moves + 1)
+def _moved_to(old: _Evidence, point: Array) -> _Evidence:
+    return old._replace(trials=_one_descent(point), landing=old.best.theta, moves=old.moves + 1)
 
 
 def _after_free(
-    objective: Objective, old: _Inquiry, found: Outcome, start: Array, box: Box, effort: Effort
-) -> _Inquiry:
-    """Returns the inquiry into `found`, unless that is worse than the point before."""
+    objective: Objective, old: _Evidence, found: Outcome, start: Array, box: Box, effort: Effort
+) -> _Evidence:
+    """Returns the state in which `found` is to be confirmed, or `old` if `found` is worse."""
     xp, before, at = namespace(found), old.best, found.at
-    is_kept = (before.steps == 0) | (
-        at.value <= before.at.value + 10 * negligible(before.at, effort)
-    )
+    slack = MARGIN * negligible(before.at, effort)
+    is_kept = (before.steps == 0) | (at.value <= before.at.value + slack)
     applies = is_kept & (found.status != Status.BAD_START) & (observation_size(at, effort) > 0)
     applies &= (found.status != Status.UNBOUNDED) & ~is_cut_short(found)
 
@@ -122,43 +118,38 @@ def _after_free(
     found = either((before.steps > 0) & (found.status == Status.BAD_START), at_edge, found)
     lower = found.theta
     if objective.may_bend:
-        found, lower = when(
-            applies & (found.converged | (found.status == Status.STALLED)),
-            lambda: around_kinks(objective, found, box, effort),
-            (found, lower),
-        )
-    left = when(
-        applies,
-        lambda: doubtful_directions(objective, found, start, box, effort),
-        no_directions(start),
-    )
+        may_be_kink = applies & (found.converged | (found.status == Status.STALLED))
+        look_around = partial(around_kinks, objective, found, box, effort)
+        found, lower = when(may_be_kink, look_around, (found, lower))
+    doubtful = partial(directions.doubtful_directions, objective, found, start, box, effort)
+    left = when(applies, doubtful, directions.no_directions(start))
     new = old._replace(best=found, left=left, landing=found.theta, held_descents=xp.asarray(0))
     is_lower = applies & (lower != found.theta).any()
-    return either(is_kept, either(is_lower, _moving(new, lower), new), old)
+    return either(is_kept, either(is_lower, _moved_to(new, lower), new), old)
 
 
-def _after_held(old: _Inquiry, found: Outcome, box: Box, effort: Effort) -> _Inquiry:
+def _after_held(old: _Evidence, found: Outcome, box: Box, effort: Effort) -> _Evidence:
     """Returns `old` with what a descent showed while one parameter was held away from the best."""
     best = old.best
-    gain, slack = best.at.value - found.at.value, 10 * negligible(best.at, effort)
+    gain, slack = best.at.value - found.at.value, MARGIN * negligible(best.at, effort)
     shapes = shapes_after(old.trials, best, found, slack, old.has_crept)
     new = old._replace(best=best._replace(shapes=shapes), held_descents=old.held_descents + 1)
     # A redundant parameter that rests on a bound would pass for a known one.
     leaves_bound = (box.touches(best.theta) & ~box.touches(found.theta)).any()
     leaves_bound &= (abs(gain) <= slack) & ~old.is_shifted
-    is_lower = (gain > slack + 10 * found.at.rounding) & (found.status != Status.UNBOUNDED)
+    is_lower = (gain > slack + MARGIN * found.at.rounding) & (found.status != Status.UNBOUNDED)
     is_lower |= best.steps == 0
-    moved = _moving(new, found.theta)._replace(
+    moved = _moved_to(new, found.theta)._replace(
         is_shifted=old.is_shifted | leaves_bound,
         has_crept=is_lower & (gain < _CREEPING * observation_size(best.at, effort)),
     )
     return either(is_lower | leaves_bound, moved, new)
 
 
-def _along_next(objective: Objective, old: _Inquiry, box: Box, effort: Effort) -> _Inquiry:
+def _along_next(objective: Objective, old: _Evidence, box: Box, effort: Effort) -> _Evidence:
     """Returns `old` with the shape along one more direction, and any descents that it calls for."""
     best, xp = old.best, namespace(old.best)
-    direction, left = next_direction(old.left, best)
+    direction, left = directions.next_direction(old.left, best)
     has_time = old.held_descents < _HELD_DESCENTS
     seen = examine(objective, best, direction, left, box, effort, has_time)
     shifted = box.clip(old.landing + seen.shift * ~old.is_shifted)
@@ -169,5 +160,5 @@ def _along_next(objective: Objective, old: _Inquiry, box: Box, effort: Effort) -
         landing=xp.where(seen.landing != best.theta, seen.landing, shifted),
     )
     onward = new.best._replace(heading=(seen.lowest - best.theta) * left.units)
-    moved = _moving(new._replace(best=onward), seen.lowest)
+    moved = _moved_to(new._replace(best=onward), seen.lowest)
     return either((seen.lowest != best.theta).any(), moved, new)

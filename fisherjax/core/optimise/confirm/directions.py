@@ -7,12 +7,11 @@ dwarfs it may be close to zero, or so far out that it has no effect.
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fisherjax.core.linalg.factorings import eigh, solve_positive
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status
+from fisherjax.core.optimise.tolerances import SAFETY, epsilon
 from fisherjax.core.runtime.arrays import Array, namespace, unequal_shares
 from fisherjax.core.runtime.control import when
 
@@ -25,25 +24,27 @@ _NEAR_LIMIT = 0.3  # standard errors from a limit, where rounding error can pass
 _DROWNED = 1e4  # a parameter's effect over its own size, as a multiple of the rounding error
 _LONG = 20  # steps. A search needs more to drift so far that rounding error stops it
 _SLACK = 1e-4  # the pull of the gradient on a parameter that rests on its bound by chance
+# Eigenvalues on a unit diagonal. One is tried always, if it is near the least, or if it is unsure.
+_FLAT_POWER, _NEAR_LEAST_POWER, _UNSURE_POWER = 0.4, 0.25, 0.2
 
 
 class Direction(NamedTuple):
-    vector: Any  # of the parameter's own size if it moves alone; else one standard error long
-    members: Any  # the parameters that it settles: one, or a group that is tried together first
+    vector: Array  # of the parameter's own size if it moves alone; else one standard error long
+    members: Array  # the parameters that it settles: one, or a group that is tried together first
     is_combined: Any  # whether it is a combination that the Hessian found
 
 
 class Directions(NamedTuple):
-    """Those that are still to be tried."""
+    """The directions that are still to be tried."""
 
-    groups: Any  # (2, p): parameters without any derivative, and those that are still moving
-    single: Any  # parameters that are tried alone
-    projector: Any  # onto the combinations, in `units`
-    units: Any
-    unsure: Any  # the curvature in those units below which it may be none at all
+    groups: Array  # (2, p): parameters without any derivative, and those that are still moving
+    single: Array  # parameters that are tried alone
+    projector: Array  # onto the combinations, in `units`
+    units: Array
+    unsure: Array  # the curvature in those units below which it may be none at all
 
     @property
-    def are_left(self) -> Any:
+    def are_left(self) -> Array:
         return self.single.any() | (self.projector.trace() > 0.5)
 
     def without(self, settled: Array) -> "Directions":
@@ -52,10 +53,8 @@ class Directions(NamedTuple):
 
 def no_directions(theta: Array) -> Directions:
     xp, p = namespace(theta), len(theta)
-    projector = xp.zeros((p, p), theta.dtype)
-    return Directions(
-        xp.zeros((2, p), bool), xp.zeros(p, bool), projector, xp.ones_like(theta), projector[0, 0]
-    )
+    groups, projector = xp.zeros((2, p), bool), xp.zeros((p, p), theta.dtype)
+    return Directions(groups, xp.zeros(p, bool), projector, xp.ones_like(theta), projector[0, 0])
 
 
 def doubtful_directions(
@@ -64,19 +63,20 @@ def doubtful_directions(
     """Returns the directions in which `found` may not be a minimum, or may not be the only one."""
     xp, at, unit = namespace(found), found.at, observation_size(found.at, effort)
     groups, single, is_known = _alone(found, start, box, unit)
-    eps, identity = float(np.finfo(start.dtype).eps), xp.eye(len(start), dtype=start.dtype)
+    eps, identity = epsilon(start), xp.eye(len(start), dtype=start.dtype)
     units = xp.where(is_known, xp.sqrt(abs(xp.diagonal(at.matrix)) / unit), 1)
     both = is_known & is_known[:, None]
     matrix = xp.where(both, at.matrix / unit / units / units[:, None], identity)
 
     # A rank is only as sure as the remaining gradient is small.
     slope = xp.linalg.norm(is_known * at.gradient / units) / unit * (found.status != Status.KINK)
-    unsure = xp.minimum(100 * (slope / xp.sqrt(effort.count) + at.rounding / unit), eps**0.2)
-    least = xp.maximum(eps**0.4, unsure)
+    error = slope / xp.sqrt(effort.count) + at.rounding / unit
+    unsure = xp.minimum(SAFETY * error, eps**_UNSURE_POWER)
+    least = xp.maximum(eps**_FLAT_POWER, unsure)
 
     def projector() -> Array:
         values, vectors = eigh(matrix)
-        is_flat = values < xp.maximum(least, xp.minimum(2 * values[0], eps**0.25))
+        is_flat = values < xp.maximum(least, xp.minimum(2 * values[0], eps**_NEAR_LEAST_POWER))
         return (vectors * is_flat) @ vectors.T * both
 
     is_singular = ~(solve_positive(matrix, units)[1] > least) | ~found.converged
@@ -84,7 +84,7 @@ def doubtful_directions(
     return Directions(groups, single, when(applies, projector, 0 * identity), units, unsure)
 
 
-def _alone(found: Outcome, start: Array, box: Box, unit: Any) -> tuple[Array, Array, Array]:
+def _alone(found: Outcome, start: Array, box: Box, unit: Array) -> tuple[Array, Array, Array]:
     """Returns the groups, the parameters to try alone, and those whose own curvature is real."""
     xp, theta, at = namespace(found), found.theta, found.at
     curvature, pull, size = abs(xp.diagonal(at.matrix)), abs(at.gradient), xp.maximum(abs(theta), 1)
@@ -131,10 +131,8 @@ def next_direction(left: Directions, found: Outcome) -> tuple[Direction, Directi
         xp.where(is_combined, index == pivot, members),
         is_combined,
     )
-    return direction, Directions(
-        left.groups & ~(is_group & (xp.arange(2) == which))[:, None],
-        left.single & ~(members & ~is_group),
-        left.projector - is_combined * xp.outer(column, column),
-        left.units,
-        left.unsure,
+    return direction, left._replace(
+        groups=left.groups & ~(is_group & (xp.arange(2) == which))[:, None],
+        single=left.single & ~(members & ~is_group),
+        projector=left.projector - is_combined * xp.outer(column, column),
     )

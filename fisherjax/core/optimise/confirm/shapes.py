@@ -1,6 +1,6 @@
 """What the values along one direction mean: a redundancy, a limit, a peak or a slope."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from fisherjax.core.optimise.confirm.directions import Direction, Directions
 from fisherjax.core.optimise.confirm.rays import Ray, walk
 from fisherjax.core.optimise.objective import Effort, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
+from fisherjax.core.optimise.tolerances import MARGIN, NULL_POWER
 from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.control import each
 
@@ -22,24 +23,22 @@ _LONG_STEP = 0.4  # along a valley: a share of the pivot's size, or of its stand
 class Trials(NamedTuple):
     """Up to two descents."""
 
-    starts: Any  # (2, p)
-    wanted: Any  # (2,)
-    held: Any  # the parameter that stays as it is in them, if any
-    may_step: Any  # whether a change without a gradient would mean that there is no derivative
-    is_long: Any  # whether they are so far along a valley that a level value means a limit
+    starts: Array  # (2, p)
+    wanted: Array  # (2,)
+    held: Array  # the parameter that stays as it is in them, if any
+    may_step: Array  # whether a change without a gradient would mean that there is no derivative
+    is_long: Array  # whether they are so far along a valley that a level value means a limit
 
 
 class Seen(NamedTuple):
-    """Along one direction."""
+    """What the values show along one direction."""
 
-    lowest: Any  # a lower point, or else the point itself
-    shapes: Any  # for each parameter; `CURVED` if the direction says nothing of it
-    settled: Any  # the parameters that need no direction of their own
+    lowest: Array  # a lower point, or else the point itself
+    shapes: Array  # for each parameter; `CURVED` if the direction says nothing of it
+    settled: Array  # the parameters that need no direction of their own
     trials: Trials  # that can tell more
-    landing: Any  # the point, with what levels off towards a bound moved there
-    shift: (
-        Any  # off the middle of a straight ridge, where a function that varies on it may be level
-    )
+    landing: Array  # the point, with what levels off towards a bound moved there
+    shift: Array  # off the middle of a straight ridge, where what varies along it may be level
 
 
 def examine(
@@ -49,20 +48,18 @@ def examine(
     others: Directions,
     box: Box,
     effort: Effort,
-    has_time: Any,
+    has_time: Array,
 ) -> Seen:
     """Returns what the rays both ways along `direction` show."""
     xp, theta, (vector, members, is_combined) = namespace(best), best.theta, direction
     ways = xp.stack([vector, -vector])
-    rays = each(
-        lambda way: walk(objective, best, direction._replace(vector=way), box, effort), ways
-    )
+    rays = each(lambda v: walk(objective, best, direction._replace(vector=v), box, effort), ways)
     # Next to a wall, any function is level. It must be so for a fair share of the way to its rise.
     rise = xp.where(rays.rises, rays.distance, 0)[::-1]
     rays = rays._replace(is_open=rays.is_open & (rays.is_bounded | (rays.distance > _FAIR * rise)))
     is_group, on_bound = members.sum() > 1, (members & box.touches(theta)).any()
     curvature = vector @ best.at.matrix @ vector / observation_size(best.at, effort)
-    is_null = ~is_combined | (abs(curvature) < np.finfo(vector.dtype).eps ** 0.75)
+    is_null = ~is_combined | (abs(curvature) < np.finfo(vector.dtype).eps ** NULL_POWER)
     is_unsure = ~is_null & (curvature < others.unsure) & (best.status != Status.KINK)
     shapes = _shapes(rays, direction, is_null | (curvature < 0), best, others.units, effort)
 
@@ -79,24 +76,24 @@ def examine(
     wanted = (wanted | is_long) & (objective.second is not None)
     has_time = has_time | (~is_combined & ~on_bound)
     shapes = xp.where(wanted.any() & ~has_time & (shapes == Shape.PEAK), Shape.RIDGE, shapes)
-    own_size = (members * abs(theta)).sum() / (members * abs(vector)).sum()
+    own_size = (members * abs(theta)).sum() / (members * xp.abs(vector)).sum()
     stride = xp.maximum(_LONG_STEP * xp.minimum(own_size, abs(curvature) ** -0.5), 1)
     starts = xp.where(is_long, box.clip(theta + stride * ways), rays.risen)
     may_step = ~is_combined | (~rays.is_gradual.any() & ~is_long & (not objective.is_smooth))
 
     lands = is_settled & is_limit.any() & ~on_bound
     return Seen(
-        rays.lowest[rays.gain.argmax()],
-        xp.where(settled & ~on_bound, shapes, Shape.CURVED),
-        settled,
-        Trials(starts, wanted & has_time, members, may_step & ~on_bound, is_long),
-        xp.where(lands, rays.landing[rays.is_open.argmax()], theta),
-        (is_combined & ~rays.rises.any()) * _OFF_CENTRE * ways[rays.is_open.argmax()],
+        lowest=rays.lowest[rays.gain.argmax()],
+        shapes=xp.where(settled & ~on_bound, shapes, Shape.CURVED),
+        settled=settled,
+        trials=Trials(starts, wanted & has_time, members, may_step & ~on_bound, is_long),
+        landing=xp.where(lands, rays.landing[rays.is_open.argmax()], theta),
+        shift=(is_combined & ~rays.rises.any()) * _OFF_CENTRE * ways[rays.is_open.argmax()],
     )
 
 
 def _shapes(
-    rays: Ray, direction: Direction, is_null: Any, best: Outcome, units: Array, effort: Effort
+    rays: Ray, direction: Direction, is_null: Array, best: Outcome, units: Array, effort: Effort
 ) -> Array:
     """Returns for each parameter the `Shape` that it has if it is a member of `direction`."""
     xp, (vector, _, is_combined) = namespace(best), direction
@@ -121,12 +118,12 @@ def _shapes(
 
 
 def shapes_after(
-    trials: Trials, best: Outcome, found: Outcome, slack: Any, has_crept: Any
+    trials: Trials, best: Outcome, found: Outcome, slack: Array, has_crept: Array
 ) -> Array:
     """Returns the shapes of `best`, given that one of `trials` ended at `found`."""
     xp, held, moved = namespace(best), trials.held, found.theta - best.theta
-    change = found.at.value - best.at.value
-    is_level, is_peak = abs(change) <= slack + 10 * found.at.rounding, best.shapes == Shape.PEAK
+    change, is_peak = found.at.value - best.at.value, best.shapes == Shape.PEAK
+    is_level = abs(change) <= slack + MARGIN * found.at.rounding
     explained = abs(held * found.at.gradient * moved).sum()
     has_no_slope = trials.may_step & found.converged & (explained < _NO_SLOPE * change)
     is_limit = is_level & (trials.is_long | (has_crept & is_peak)) & (moved * best.theta > 0)
