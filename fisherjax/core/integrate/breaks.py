@@ -6,12 +6,14 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from fisherjax.core.integrate.density import Density
-from fisherjax.core.integrate.segments import clearance, farthest
+from fisherjax.core.integrate.segments import DIRECTIONS, clearance, farthest
 from fisherjax.core.runtime.settings import lenient
+
+_JUMP_POWER = 0.75  # of epsilon: a relative change across a break that is more than rounding
 
 
 def next_break(density: Density, lo: jax.Array, hi: jax.Array, live: jax.Array) -> jax.Array:
-    """The first y after `lo` at which a gap changes sign, or `hi`. A switch carries gradient."""
+    """Returns the first y after `lo` where a gap changes sign, or `hi`. A switch has a gradient."""
     if not density.head.has_gaps:
         return hi
     fixed, far = stop_gradient(density), farthest(density.dtype)
@@ -29,11 +31,12 @@ def next_break(density: Density, lo: jax.Array, hi: jax.Array, live: jax.Array) 
     bracket = _rank(first), _rank(last)
     _, rank = jax.lax.while_loop(lambda b: (found & (b[0] + 1 < b[1])).any(), halve, bracket)
     root = _from_rank(rank, density.dtype)
-    return jnp.where(found, _following(density, root) if density.head.switch_count else root, hi)
+    root = _implicit_root(density, root) if density.head.switch_count else root
+    return jnp.where(found, root, hi)
 
 
 def _rank(y: jax.Array) -> jax.Array:
-    """Integers in the order of the floats, so that bisection takes no more steps than bits."""
+    """Returns integers in the order of the floats, so that bisection takes a step for each bit."""
     bits = jax.lax.bitcast_convert_type(jnp.abs(y), np.dtype(f"i{y.dtype.itemsize}"))
     return jnp.where(y < 0, -bits, bits)
 
@@ -43,9 +46,8 @@ def _from_rank(rank: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _velocity(density: Density, y: jax.Array, change: jax.Array) -> jax.Array:
-    """How fast the switch at `y` moves when its gap changes at the rate `change`, or 0 if none."""
-    count = density.head.switch_count
-    sides = y + clearance(y) * np.array([[-1], [1]], np.float32)
+    """Returns how fast any switch at `y` moves when its gap changes at the rate `change`, or 0."""
+    count, sides = density.head.switch_count, y + clearance(y) * DIRECTIONS
     before, after = jnp.unstack(density.gaps(stop_gradient(sides))[:count] > 0, axis=1)
     flips = before != after
     # Later switches may flip only because the first did.
@@ -55,32 +57,32 @@ def _velocity(density: Density, y: jax.Array, change: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def _following(density: Density, root: jax.Array) -> jax.Array:
-    """`root`, with the derivatives of the implicit function theorem."""
+def _implicit_root(density: Density, root: jax.Array) -> jax.Array:
+    """Returns `root`, with the derivatives of the implicit function theorem."""
     return root
 
 
-@_following.defjvp
+@_implicit_root.defjvp
 @lenient
-def _following_jvp(
+def _implicit_root_jvp(
     primals: tuple[Density, jax.Array], tangents: tuple[Density, jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    root = _following(*primals)
+    root = _implicit_root(*primals)
     change = jax.jvp(lambda density: density.gaps(root), primals[:1], tangents[:1])[1]
     return root, _velocity(primals[0], root, change)
 
 
 def flux(density: Density, level: jax.Array, y: jax.Array) -> jax.Array:
-    """v vᵀ, for the rate v at which a jump of the density at `y` sweeps up mass.
+    """Returns v vᵀ, for the rate v at which a jump of the density at `y` sweeps up mass.
 
     The score does not see that mass. If there is any, the information is infinite.
     """
     density, y = stop_gradient((density, y))
     zero = jnp.zeros(density.head.size, density.dtype)
     change = jnp.moveaxis(jax.jacfwd(lambda step: density.moved(step).gaps(y))(zero), -1, 0)
-    sides = y + clearance(y) * np.array([[-1], [1]], np.float32)
+    sides = y + clearance(y) * DIRECTIONS
     before, after = jnp.nan_to_num(jnp.exp(density.log(sides) - level))
     v = (before - after) * _velocity(density, y, change)
-    jumps = jnp.abs(before - after) > density.eps**0.75 * jnp.maximum(before, after)
+    jumps = jnp.abs(before - after) > density.eps**_JUMP_POWER * jnp.maximum(before, after)
     v = jnp.where(jnp.isfinite(y) & jumps, v, 0)
     return v[:, None] * v

@@ -10,7 +10,7 @@ LEVELS = 48  # of integer panels, whose lengths double from NODES
 
 
 def _rule(length: float) -> np.ndarray:
-    """Nodes in [0, 1], weights, and two null rules, for `length` evenly spaced points.
+    """Returns nodes in [0, 1], weights, and two null rules, for `length` evenly spaced points.
 
     A null rule gives one of the two highest coefficients of the polynomial through the nodes. They
     are small only if the integrand is resolved. An infinite `length` gives the continuous rule.
@@ -43,7 +43,7 @@ def continuous_rule() -> np.ndarray:
 
 @cache
 def integer_rules() -> np.ndarray:
-    """One rule for each level, with offsets for nodes. The first is the plain sum."""
+    """Returns one rule for each level, with offsets for nodes. The first is the plain sum."""
     rules = [np.stack([np.arange(NODES), np.full(NODES, 1 / NODES), *np.zeros((2, NODES))])]
     for level in range(1, LEVELS):
         rule = _rule(length := float(NODES << level))

@@ -11,17 +11,9 @@ from jax.lax import stop_gradient
 from fisherjax.core.integrate.breaks import flux, next_break
 from fisherjax.core.integrate.density import Density
 from fisherjax.core.integrate.lobatto import NODES
-from fisherjax.core.integrate.march import MarchSettings, find_peak, march
+from fisherjax.core.integrate.march import TAIL_SHARE, MarchSettings, find_peak, march, while_live
 from fisherjax.core.integrate.segments import Run, Stretch, clearance
-from fisherjax.core.integrate.sums import (
-    Sums,
-    diagonal,
-    gram,
-    negligible,
-    relative,
-    tolerance,
-    weigh,
-)
+from fisherjax.core.integrate.sums import Sums, diagonal, gram, relative, tolerance, weigh
 from fisherjax.core.integrate.supports import Ends, Support
 from fisherjax.core.runtime.arrays import PyTree
 
@@ -32,7 +24,7 @@ _BREAKS = 1024  # in one interval
 
 
 class Moments(NamedTuple):
-    """For each density, on the last axis. See `Sums` for `flux` and what follows it."""
+    """The integrals of each density, on the last axis. `Sums` explains `flux` and what follows."""
 
     second: jax.Array  # E[s sᵀ]
     mean: jax.Array  # E[s]
@@ -48,7 +40,7 @@ class Moments(NamedTuple):
 
 
 def integrate(density: Density, support: Support, live: jax.Array) -> Moments:
-    """The moments of the `live` densities. The leaves of `support` are batched like the inputs."""
+    """Returns the moments of the `live` densities. `support` is batched like their inputs."""
     level = jnp.zeros(density.count, density.dtype)
     if not density.normalized:
         level = _add_atoms(density, support, level, Sums.empty(density)).top
@@ -58,34 +50,24 @@ def integrate(density: Density, support: Support, live: jax.Array) -> Moments:
         level, sums = _attempts(density, support, live, sums)
 
     mass = sums.moments[0, 0]
-    error = relative(sums.error, diagonal(sums.moments) + negligible(density) * mass)
+    error = relative(sums.error, diagonal(sums.moments) + density.noise_floor * mass)
     # Traced ends were not checked when the support was made.
     for lo, hi in support.intervals:
         mass = jnp.where(lo <= hi, mass, jnp.nan)
     for lo, hi in support.ranges:
         mass = jnp.where((lo <= hi) & (lo == jnp.floor(lo)) & (hi == jnp.floor(hi)), mass, jnp.nan)
-    return Moments(
-        sums.moments[1:, 1:] / mass,
-        sums.moments[0, 1:] / mass,
-        mass,
-        level,
-        error,
-        density.resolution,
-        sums.flux / mass**2,
-        sums.worst,
-        sums.undefined,
-        sums.rough,
-        sums.jumps,
-    )
+    second, mean = sums.moments[1:, 1:] / mass, sums.moments[0, 1:] / mass
+    defects = sums.flux / mass**2, sums.worst, sums.undefined, sums.rough, sums.jumps
+    return Moments(second, mean, mass, level, error, density.resolution, *defects)
 
 
 def mass_tolerance(error: jax.Array) -> jax.Array:
-    """How far from 1 a mass may be, given the estimated error of its integral."""
+    """Returns how far from 1 a mass may be, given the estimated error of its integral."""
     return 4 * (tolerance(error.dtype) + error)
 
 
 def typical(density: Density, support: Support) -> jax.Array:
-    """For each density, some y that is not improbable."""
+    """Returns for each density some y that is not improbable."""
     if not (support.intervals or support.ranges):
         y = jnp.broadcast_to(support.atoms[0].T, (support.atoms[0].shape[1], density.count))
         return jnp.take_along_axis(y, density.log(y).argmax(axis=0)[None], axis=0)[0]
@@ -100,11 +82,10 @@ def typical(density: Density, support: Support) -> jax.Array:
 def _attempts(
     density: Density, support: Support, live: jax.Array, atoms: Sums
 ) -> tuple[jax.Array, Sums]:
-    """Integrate again, and look harder for a mode, for as long as mass is missing.
+    """Returns the level and the sums. While mass is missing, it looks harder for a mode.
 
     Without a known mass, the first attempt only finds the level, and the second looks everywhere.
     """
-
     normalized = density.normalized
 
     def is_short(sums: Sums) -> jax.Array:
@@ -129,16 +110,14 @@ def _attempts(
     level = jnp.full(density.count, 0 if normalized else jnp.nan, density.dtype)
     sums = atoms
     if normalized and len(support.ranges) == 1 and not support.intervals:
-        sums, finished = _add_first_terms(
-            density, Run(*map(jnp.asarray, support.ranges[0])), live, atoms
-        )
+        run = Run(*map(jnp.asarray, support.ranges[0]))
+        sums, finished = _add_first_terms(density, run, live, atoms)
         live &= ~finished | is_short(sums)
-    state = jnp.asarray(0), live, level, sums
-    return jax.lax.while_loop(lambda s: s[1].any() & (s[0] < len(_FINENESS)), attempt, state)[2:]
+    return while_live(attempt, (jnp.asarray(0), live, level, sums), len(_FINENESS))[2:]
 
 
 def _stacked(density: Density, pieces: tuple[Ends, ...]) -> jax.Array:
-    """(pieces, 2, densities)."""
+    """Returns the ends as one array of shape (pieces, 2, densities)."""
     return jnp.array([[jnp.broadcast_to(end, density.count) for end in ends] for ends in pieces])
 
 
@@ -148,7 +127,7 @@ def _add_atoms(density: Density, support: Support, level: jax.Array, sums: Sums)
         nodes = weigh(y, log - level, f)
         # An atom is no mere node: one that is not a number is a fault, whatever the mass.
         spoiled = jnp.where(nodes.undefined.any(axis=0), jnp.nan, 0).astype(density.dtype)
-        sums = sums.topped(log.max(axis=0)).noting(nodes.y, nodes.undefined)
+        sums = sums.with_top(log.max(axis=0)).with_undefined(nodes.y, nodes.undefined)
         sums = sums._replace(moments=sums.moments + gram(nodes.w, nodes.f) + spoiled)
     return sums
 
@@ -156,7 +135,7 @@ def _add_atoms(density: Density, support: Support, level: jax.Array, sums: Sums)
 def _add_first_terms(
     density: Density, run: Run, live: jax.Array, sums: Sums
 ) -> tuple[Sums, jax.Array]:
-    """Sum upward from the lower end, and say for which densities that was enough.
+    """Returns `sums` plus the lowest terms of `run`, and for which densities those were enough.
 
     With nodes that all densities share, a term such as log y! is computed once, not for each row.
     """
@@ -167,13 +146,13 @@ def _add_first_terms(
         nodes = run.nodes(density, 0, run.lo + terms + offsets)
         moments, terms = moments + gram(nodes.w, nodes.f), terms + NODES
         rest = relative(*stop_gradient((run.remainder(nodes, terms), diagonal(moments))))
-        faded = (rest <= tolerance(density.dtype) / 16) & (
-            moments[0, 0] >= 1 - 4 * tolerance(density.dtype)
-        )
+        tol = tolerance(density.dtype)
+        faded = (rest <= tol * TAIL_SHARE) & (moments[0, 0] >= 1 - 4 * tol)
         return terms, faded | (run.lo + terms > run.hi), moments
 
     def unfinished(state: tuple[jax.Array, ...]) -> jax.Array:
-        return (live & ~state[1] & jnp.isfinite(run.lo)).any() & (state[0] < _SHARED_TERMS)
+        terms, finished, _ = state
+        return (live & ~finished & jnp.isfinite(run.lo)).any() & (terms < _SHARED_TERMS)
 
     state = jnp.zeros((), density.dtype), jnp.zeros_like(live), sums.moments
     _, finished, moments = jax.lax.while_loop(unfinished, add, state)
@@ -197,7 +176,7 @@ def _add_ranges(density: Density, ranges: jax.Array, effort: MarchSettings, sums
 def _add_intervals(
     density: Density, intervals: jax.Array, effort: MarchSettings, sums: Sums
 ) -> Sums:
-    """Walk along each interval, from one break to the next."""
+    """Returns `sums` plus the integral over each interval, taken from one break to the next."""
 
     def add_interval(sums: Sums, ends: jax.Array) -> tuple[Sums, None]:
         def add_stretch(state: tuple[jax.Array, jax.Array, jax.Array, Sums]) -> PyTree:
@@ -214,9 +193,7 @@ def _add_intervals(
             return i + 1, live & (hi < ends[1]), hi, sums
 
         state = jnp.asarray(0), effort.live, ends[0], sums
-        _, live, _, sums = jax.lax.while_loop(
-            lambda s: s[1].any() & (s[0] < _BREAKS), add_stretch, state
-        )
+        _, live, _, sums = while_live(add_stretch, state, _BREAKS)
         return sums._replace(error=jnp.where(live, jnp.inf, sums.error)), None
 
     if len(intervals) == 1:

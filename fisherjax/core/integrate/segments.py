@@ -15,16 +15,19 @@ from fisherjax.core.integrate.lobatto import LEVELS, NODES, continuous_rule, int
 from fisherjax.core.integrate.sums import Nodes, watched, weigh
 
 DIRECTIONS = np.array([[-1], [1]], np.float32)
+# In roundings: the distance of a node from an end, the width of a peak, and the shortest panel.
+_CLEARANCE, _NARROWEST, _SHORTEST = 32, 8, 64
+_NOISY_POWER = 0.45  # of epsilon: so near its limit, u leaves y about half its digits
 
 
 def farthest(dtype: np.dtype) -> float:
-    """The largest distance at which a density is evaluated, and one over the smallest: 1e102."""
+    """Returns the largest distance at which a density is evaluated (1e102), or 1 / the least."""
     return float(jnp.finfo(dtype).tiny) ** (-1 / 3)
 
 
 def clearance(end: jax.Array) -> jax.Array:
-    """How far from `end` nodes stay, so that their distance from it is known to a few digits."""
-    nearest = 32 * jnp.finfo(end.dtype).eps * jnp.abs(jax.lax.stop_gradient(end))
+    """Returns how far nodes stay from `end`, so that this distance is known to a few digits."""
+    nearest = _CLEARANCE * jnp.finfo(end.dtype).eps * jnp.abs(jax.lax.stop_gradient(end))
     return jnp.where(jnp.isinf(end), 0, jnp.maximum(nearest, 1 / farthest(end.dtype)))
 
 
@@ -45,14 +48,14 @@ class Stretch(NamedTuple):
 
     @property
     def limits(self) -> jax.Array:
-        """Of u, in each direction."""
+        """The least and the greatest u."""
         lo, hi = jax.lax.stop_gradient(self)
         near = jnp.stack([clearance(lo), clearance(hi)])
         one_end = jnp.stack([near.max(axis=0), jnp.full_like(lo, farthest(lo.dtype))])
         return jnp.where(self.bounded, DIRECTIONS * jnp.log((hi - lo) / near), jnp.log(one_end))
 
     def _place(self, u: jax.Array) -> tuple[jax.Array, ...]:
-        """The nearer end, the signed distance from it, and dy/du."""
+        """Returns the nearer end, the signed distance from it, and dy/du."""
         e = jnp.exp(jnp.where(self.bounded, -jnp.abs(u), u))
         share = jnp.where(self.bounded, 1 / (1 + e), 1)
         distance = jnp.where(self.bounded, self.hi - self.lo, 1) * e * share
@@ -61,26 +64,26 @@ class Stretch(NamedTuple):
         return end, jnp.where(from_hi, -distance, distance), distance * share
 
     def at(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """y, and roughly log dy/du."""
+        """Returns y, and roughly log dy/du."""
         end, offset, _ = self._place(u)
         return end + offset, jnp.where(self.bounded, jnp.log(self.hi - self.lo) - jnp.abs(u), u)
 
     def is_resolved(self, span: jax.Array, y: jax.Array) -> jax.Array:
-        return span <= 8 * jnp.finfo(y.dtype).eps * jnp.abs(y)
+        return span <= _NARROWEST * jnp.finfo(y.dtype).eps * jnp.abs(y)
 
     def set_out(self, u: jax.Array, width: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """From a peak at `u`: the origin of each direction, its length, and its first step."""
+        """Returns the origin, the length and the first step of each way from a peak at `u`."""
         return jnp.stack([u, u]), (self.limits - u) * DIRECTIONS, jnp.minimum(width, 4)
 
     def least_step(self, position: jax.Array) -> jax.Array:
-        return 64 * jnp.finfo(position.dtype).eps * jnp.maximum(jnp.abs(position), 1)
+        return _SHORTEST * jnp.finfo(position.dtype).eps * jnp.maximum(jnp.abs(position), 1)
 
     def is_noisy(self, left: jax.Array) -> jax.Array:
-        """Whether so little of u is `left` that y may have lost half its digits."""
-        return left < -0.45 * np.log(jnp.finfo(left.dtype).eps)
+        """Returns whether so little of u is `left` that y may have lost half its digits."""
+        return left < -_NOISY_POWER * np.log(jnp.finfo(left.dtype).eps)
 
     def fit(self, step: jax.Array, left: jax.Array) -> jax.Array:
-        """The last panel is never a sliver, since the tail is extrapolated from it."""
+        """Returns the step to take. The tail is extrapolated from the last, so it is no sliver."""
         return jnp.where(left < 1.5 * step, left, step)
 
     def searching_step(self, gone: jax.Array, fineness: jax.Array) -> jax.Array:
@@ -89,7 +92,7 @@ class Stretch(NamedTuple):
     def panel(
         self, density: Density, level: jax.Array, position: jax.Array, step: jax.Array
     ) -> tuple[Nodes, jax.Array]:
-        """The nodes, and their weights and null rules."""
+        """Returns the nodes, and their weights and null rules."""
         rule = continuous_rule().astype(density.dtype)[:, :, None, None]
         end, offset, jacobian = self._place(position + DIRECTIONS * step * rule[0])
         y = end + offset
@@ -103,14 +106,13 @@ class Stretch(NamedTuple):
         power, slopes = (log[-1] - log[0]) / span, (f[:, -1:] - f[:, :1]) / span
         usable = (jnp.abs(power) < 2) & jnp.isfinite(slopes).all(axis=(0, 1))
         log = log - shift * jnp.where(usable, power, 0) - level
-        return weigh(y, log, f - shift * jnp.where(usable, slopes, 0), jacobian), jnp.asarray(
-            rule[1:]
-        )
+        f = f - shift * jnp.where(usable, slopes, 0)
+        return weigh(y, log, f, jacobian), jnp.asarray(rule[1:])
 
     def tail(
         self, nodes: Nodes, step: jax.Array, gone: jax.Array, ended: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The moments beyond a panel if the density goes on as a power law, and their error.
+        """Returns the moments beyond a panel, for a tail that is a power law, and their error.
 
         A beta density of shapes ½ has 1e-6 of its information above the last float before 1.
         """
@@ -192,7 +194,7 @@ class Run(NamedTuple):
     def tail(
         self, nodes: Nodes, step: jax.Array, gone: jax.Array, ended: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Nothing is added. The error allows for a tail that falls as slowly as a power."""
+        """Returns no moments, and an error that allows for a tail as slow as a power law."""
         error = self.remainder(nodes, gone)
         at_end = ended & jnp.isfinite(jnp.stack([self.lo, self.hi]))
         return jnp.zeros((len(nodes.f), *error.shape[1:]), error.dtype), jnp.where(at_end, 0, error)

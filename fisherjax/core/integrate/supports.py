@@ -72,13 +72,10 @@ def union(*supports: Support) -> Support:
     """All of these. `union(interval(0, c), finite([c]))` is a time that is censored at `c`."""
     if not supports or any(require_support(s).entrywise for s in supports):
         raise ModelError("union needs one or more scalar supports: independent(union(a, b)).")
-    return _disjoint(
-        Support(
-            tuple(ends for s in supports for ends in s.intervals),
-            tuple(ends for s in supports for ends in s.ranges),
-            tuple(values for s in supports for values in s.atoms),
-        )
-    )
+    intervals = tuple(ends for s in supports for ends in s.intervals)
+    ranges = tuple(ends for s in supports for ends in s.ranges)
+    atoms = tuple(values for s in supports for values in s.atoms)
+    return _disjoint(Support(intervals, ranges, atoms))
 
 
 def independent(support: Support) -> Support:
@@ -112,7 +109,7 @@ def _ends(lo: Any, hi: Any) -> Ends:
 
 
 def _disjoint(support: Support) -> Support:
-    """Refuse an overlap that can be seen now. Any other shows as a mass above 1."""
+    """Returns `support`, unless it visibly overlaps. Any other overlap shows as a mass above 1."""
 
     def known(pieces: tuple[Any, ...], ndim: int) -> list[Any]:
         return [p for p in pieces if not is_traced(p) and max(map(np.ndim, p)) == ndim]
