@@ -2,13 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.cuts.cut import Cut, DesignMatrix
+from fisherjax.core.runtime.arrays import PyTree
+
+_WRITTEN_OUT = 8  # terms in each entry of a product, up to which it is written as a sum
+_BAND, _MOST_BANDS = 80, 4  # a triangle gets a further band for so many columns, up to so many
 
 
 class Curvature(NamedTuple):
@@ -17,7 +21,7 @@ class Curvature(NamedTuple):
     within: jax.Array  # (rows, m, m)
     across: jax.Array  # (rows, m, d)
     direct: list[jax.Array]  # the panels of a (d, d) matrix, summed over the rows
-    sums: Any = None  # whatever else is summed
+    sums: PyTree = None  # whatever else is summed
 
 
 class Blocks(NamedTuple):
@@ -28,10 +32,10 @@ class Blocks(NamedTuple):
     direct: list[jax.Array]
     border: jax.Array | None  # look-ups against the dense columns
     table: jax.Array | None  # look-ups against look-ups
-    sums: Any
+    sums: PyTree
 
 
-class _Factor(NamedTuple):
+class _Design(NamedTuple):
     """One predictor's dense design. Entry (a, j) of η is `X[a] @ coefficients[:, j]`."""
 
     X: jax.Array  # (rows, a, k)
@@ -39,54 +43,52 @@ class _Factor(NamedTuple):
     entries: slice
 
     def right(self, W: jax.Array) -> jax.Array:
-        """(rows, r, m) to (rows, r, k * j)."""
+        """Returns W X for each row: from (rows, r, m) to (rows, r, k * j)."""
         W = W[:, :, self.entries]
         if self.j == 1:
             return products(W, self.X)
         return (self.X[:, :, :, None] * W[:, :, None, :]).reshape(*W.shape[:2], -1)
 
     def left(self, R: jax.Array) -> jax.Array:
-        """(rows, a * j, c) to (j, c, k), summed over the rows."""
+        """Returns Rᵀ X, summed over the rows: from (rows, a * j, c) to (j, c, k)."""
         (n, a, k), c = self.X.shape, R.shape[2]
         product = _transposed(R.reshape(n * a, self.j * c)) @ self.X.reshape(n * a, k)
         return product.reshape(self.j, c, k)
 
 
-def _factors(cut: Cut, design: DesignMatrix) -> list[_Factor]:
-    ends = np.cumsum([0, *(eta.size for eta in cut.etas)])
+def _designs(cut: Cut, design: DesignMatrix) -> list[_Design]:
+    spans = pairwise(np.cumsum([0, *(eta.size for eta in cut.etas)]))
     return [
-        _Factor(columns(pieces), p.eta.size if p.product else 1, slice(start, end))
-        for p, pieces, (start, end) in zip(
-            cut.predictors, design.dense, pairwise(ends), strict=True
-        )
+        _Design(columns(pieces), p.eta.size if p.product else 1, slice(start, end))
+        for p, pieces, (start, end) in zip(cut.predictors, design.dense, spans, strict=True)
         if pieces
     ]
 
 
 def columns(pieces: Sequence[jax.Array]) -> jax.Array:
-    """Concatenate along the last axis. Narrow pieces are far faster to write as whole rows."""
+    """Returns `pieces` joined on the last axis. Narrow ones are far faster to write as rows."""
     if len(pieces) == 1 or max(piece.shape[-1] for piece in pieces) > 2:
         return jnp.concatenate(pieces, axis=-1)
     return jnp.moveaxis(jnp.concatenate([jnp.moveaxis(p, -1, 0) for p in pieces]), 0, -1)
 
 
 def products(A: jax.Array, B: jax.Array) -> jax.Array:
-    """`A @ B` for each row. Written out when small: that fuses, and a batched product won't."""
-    if A.shape[2] > 8:
+    """Returns `A @ B` for each row. A written-out sum fuses, and a batched product does not."""
+    if A.shape[2] > _WRITTEN_OUT:
         return A @ B
     first, *others = (A[:, :, i, None] * B[:, None, i] for i in range(A.shape[2]))
     return sum(others, first)
 
 
 def _transposed(A: jax.Array) -> jax.Array:
-    """`A.T`, written out. Folded into a product, it costs XLA on a CPU up to twice the time."""
+    """Returns a copy of `A.T`. Folded into a product, it takes XLA on a CPU up to twice as long."""
     return jax.lax.optimization_barrier(A.T)
 
 
 def panels(X: jax.Array, Z: jax.Array) -> list[jax.Array]:
-    """The upper triangle of a symmetric `Z.T @ X`, as a few bands of rows."""
+    """Returns the upper triangle of a symmetric `Z.T @ X`, as a few bands of rows."""
     k = X.shape[1]
-    count = min(1 + k // 80, 4)
+    count = min(1 + k // _BAND, _MOST_BANDS)
     edges = [k * i // count // 8 * 8 for i in range(count)]  # whole vector registers
     return [_transposed(Z[:, a:b]) @ X[:, a:] for a, b in pairwise([*edges, k])]
 
@@ -98,18 +100,18 @@ def _from_panels(bands: Sequence[jax.Array]) -> jax.Array:
 
 
 def _pairs_of_covariates(k: int, j: int) -> bool:
-    """Whether it is cheaper to form each x_a x_b than each W_ab x."""
+    """Returns whether it is cheaper to form each x_a x_b than each W_ab x."""
     return k < 2 * j * (j + 1)
 
 
-def _own_block(factor: _Factor, within: jax.Array) -> list[jax.Array]:
-    n, a, k = factor.X.shape
-    X, W = factor.X.reshape(n * a, k), within[:, factor.entries]
-    if factor.j == 1:
-        return panels(X, factor.right(W).reshape(n * a, k))
+def _own_block(design: _Design, within: jax.Array) -> list[jax.Array]:
+    n, a, k = design.X.shape
+    X, W = design.X.reshape(n * a, k), within[:, design.entries]
+    if design.j == 1:
+        return panels(X, design.right(W).reshape(n * a, k))
     # The block is the sum of W ⊗ x xᵀ, and both factors are symmetric.
-    W = W[:, :, factor.entries][:, *np.triu_indices(factor.j)]
-    if _pairs_of_covariates(k, factor.j):
+    W = W[:, :, design.entries][:, *np.triu_indices(design.j)]
+    if _pairs_of_covariates(k, design.j):
         first, second = np.triu_indices(k)
         XT = _transposed(X)
         return [_transposed((XT[first] * XT[second]).T) @ W]
@@ -117,7 +119,7 @@ def _own_block(factor: _Factor, within: jax.Array) -> list[jax.Array]:
 
 
 def _unpack(sums: list[jax.Array], k: int, j: int) -> jax.Array:
-    """The inverse of `_own_block`'s packing."""
+    """Returns the whole block from the triangles that `_own_block` packed."""
     if j == 1:
         return _from_panels(sums)
     if _pairs_of_covariates(k, j):
@@ -129,7 +131,7 @@ def _unpack(sums: list[jax.Array], k: int, j: int) -> jax.Array:
 
 
 def _pair_numbers(k: int) -> np.ndarray:
-    """For each (a, b), the place of that unordered pair in `triu_indices`."""
+    """Returns for each (a, b) the place of that unordered pair in `triu_indices`."""
     numbers = np.zeros((k, k), int)
     first, second = np.triu_indices(k)
     numbers[first, second] = numbers[second, first] = np.arange(len(first))
@@ -139,14 +141,14 @@ def _pair_numbers(k: int) -> np.ndarray:
 def accumulate(
     cut: Cut, design: DesignMatrix, curvature: Curvature, size: int, total: Blocks | None
 ) -> Blocks:
-    """`total` plus one chunk, for a matrix with `size` rows."""
-    factors, (W, across, direct, sums) = _factors(cut, design), curvature
+    """Returns `total` plus one chunk, for a matrix with `size` rows."""
+    designs, (W, across, direct, sums) = _designs(cut, design), curvature
 
-    def against(entries: slice, others: Sequence[_Factor]) -> jax.Array:
-        return jnp.concatenate([*(f.right(W[:, entries]) for f in others), across[:, entries]], 2)
+    def against(entries: slice, others: Sequence[_Design]) -> jax.Array:
+        return jnp.concatenate([*(d.right(W[:, entries]) for d in others), across[:, entries]], 2)
 
-    diagonal = [_own_block(factor, W) for factor in factors]
-    upper = [f.left(against(f.entries, factors[i + 1 :])) for i, f in enumerate(factors)]
+    diagonal = [_own_block(d, W) for d in designs]
+    upper = [d.left(against(d.entries, designs[i + 1 :])) for i, d in enumerate(designs)]
     if total is not None:
         diagonal, upper, direct = jax.tree.map(jnp.add, (diagonal, upper, direct), total[:3])
         sums = jax.tree.map(jnp.add, sums, total.sums)
@@ -154,9 +156,9 @@ def accumulate(
         return Blocks(diagonal, upper, direct, None, None, sums)
 
     V, slots = design.sparse, design.slots
-    sides = products(V.mT, against(slice(None), factors))
+    sides = products(V.mT, against(slice(None), designs))
     pairs = products(V.mT, products(W, V))
-    border, table = (None, None) if total is None else total[3:5]
+    border, table = (None, None) if total is None else (total.border, total.table)
     if border is None or table is None:
         border, table = jnp.zeros((size, sides.shape[2]), W.dtype), jnp.zeros((size, size), W.dtype)
     border = border.at[slots].add(sides, mode="drop")
@@ -165,7 +167,7 @@ def accumulate(
 
 
 def assemble(total: Blocks, slots: jax.Array, size: int) -> jax.Array:
-    """The symmetric matrix, with the dense columns at `slots`."""
+    """Returns the symmetric matrix, with the dense columns at `slots`."""
     bands = []
     for own, upper in zip(total.diagonal, total.upper, strict=True):
         j, c, k = upper.shape

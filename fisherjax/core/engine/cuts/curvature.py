@@ -1,8 +1,8 @@
 """A chunk's information in its predictors and direct values: the derivatives after the taps."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ class Local(NamedTuple):
     """A chunk, with its predictors computed."""
 
     shared: Shared
-    data: list[Any]
+    data: list[jax.Array]
     etas: list[jax.Array]
     weights: jax.Array
 
@@ -32,20 +32,20 @@ class Factor(NamedTuple):
 
 
 def outer_products(cut: Cut, modes: Modes, local: Local, bordered: bool) -> Curvature:
-    """w s sᵀ, for each row's score s. If `bordered`, -w s follows as a last direct column."""
+    """Returns w s sᵀ for each row's score s. If `bordered`, -w s is a last direct column."""
     shared, data, etas, weights = local
     at, n = cut.direct_values(shared), len(weights)
 
-    def gradient(eta: list[jax.Array], row: list[Any]) -> Any:
+    def gradient(eta: list[jax.Array], row: list[jax.Array]) -> PyTree:
         return modes.gradient(lambda v: cut.after(v[0], v[1], shared, row))((eta, at))
 
     if cut.likelihood.value.shape:  # a joint model: one row of many contributions
         row = [leaf[0] for leaf in data]
-        direct = modes.jacobian(
-            lambda u: cut.after([], split_like(u, cut.direct), shared, row),
-            _join(cut, at),
-            cut.likelihood.value.shape,
-        )
+
+        def terms(flat: jax.Array) -> jax.Array:
+            return cut.after([], split_like(flat, cut.direct), shared, row)
+
+        direct = modes.jacobian(terms, _join(cut, at), cut.likelihood.value.shape)
         slopes = direct[:, :0]
     else:
         in_etas, in_direct = jax.vmap(gradient, axis_size=n)(etas, data)
@@ -57,7 +57,7 @@ def outer_products(cut: Cut, modes: Modes, local: Local, bordered: bool) -> Curv
 
 
 def from_factors(left: Factor, right: Factor, weights: jax.Array) -> Curvature:
-    """w leftᵀ right for each row, which must be symmetric."""
+    """Returns w leftᵀ right for each row, which must be symmetric."""
     etas, direct = (weights[:, None, None] * side for side in left)
     flat = (math.prod(direct.shape[:2]), direct.shape[2])
     own = panels(right.direct.reshape(flat), direct.reshape(flat))
@@ -67,7 +67,7 @@ def from_factors(left: Factor, right: Factor, weights: jax.Array) -> Curvature:
 def minus_hessians(
     cut: Cut, modes: Modes, local: Local, shape: ChunkShape, bordered: bool
 ) -> Curvature:
-    """-w H, for each row's Hessian H. If `bordered`, -w s follows as a last direct column.
+    """Returns -w H for each row's Hessian H. If `bordered`, -w s is a last direct column.
 
     Rows do not interact, so one derivative along a predictor serves all of them at once.
     """
@@ -75,14 +75,14 @@ def minus_hessians(
     n, m, d = len(weights), total_size(cut.etas), total_size(cut.direct)
     at = (etas, cut.direct_values(shared))
 
-    def loss(at: PyTree, row: list[Any], w: jax.Array) -> jax.Array:
+    def loss(at: PyTree, row: list[jax.Array], w: jax.Array) -> jax.Array:
         return -jnp.sum(w * cut.after(at[0], at[1], shared, row))
 
-    def over_rows(f: Any, at: PyTree) -> PyTree:
+    def over_rows(f: Callable[..., PyTree], at: PyTree) -> PyTree:
         return jax.vmap(f, ((0, None), 0, 0))(at, data, weights)
 
     def gradient(at: PyTree) -> PyTree:
-        """Row by row in the predictors, and summed in the direct values."""
+        """Returns the gradient row by row in the predictors, and summed in the direct values."""
         if modes.reverse:
             return jax.grad(lambda at: over_rows(loss, at).sum())(at)
         own, common = over_rows(jax.jacfwd(loss), at)
@@ -96,7 +96,7 @@ def minus_hessians(
         return _join(cut, own, n), _join(cut, common)
 
     if shape.unrolled:
-        H = over_rows(lambda at, *row: _entries(lambda v: loss(v, *row), at), at)
+        H = over_rows(lambda at, *row: _hessian(lambda v: loss(v, *row), at), at)
         own = jnp.stack([_join(cut, row[:m], n) for row in H])
         common = jnp.array([[entry.sum() for entry in row[m:]] for row in H])
     else:
@@ -108,8 +108,8 @@ def minus_hessians(
     return Curvature(within, across, [direct])
 
 
-def _entries(f: Any, at: PyTree) -> list[list[jax.Array]]:
-    """The Hessian of a function of a few scalars, one variable at a time and one triangle only.
+def _hessian(f: Callable[..., PyTree], at: PyTree) -> list[list[jax.Array]]:
+    """Returns the Hessian in a few scalars, from one triangle that is taken a variable at a time.
 
     JAX then skips each term that does not involve the variable. A unit vector would not.
     """
@@ -128,7 +128,7 @@ def _entries(f: Any, at: PyTree) -> list[list[jax.Array]]:
 
 
 def _join(cut: Cut, arrays: Sequence[jax.Array], *leading: int) -> jax.Array:
-    """The arrays side by side, each flattened after the `leading` axes."""
+    """Returns the arrays side by side, each flattened after the `leading` axes."""
     if not arrays:
         return jnp.zeros((*leading, 0), cut.likelihood.theta.dtype)
     return columns([array.reshape(*leading, -1) for array in arrays])

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.engine.cuts.taps import Predictor, find_taps, rearranged
+from fisherjax.core.engine.cuts.taps import Predictor, find_taps, rearranged, total_work
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Op, Program, Var, split_like, total_size
+
+type Values = Sequence[jax.Array]
 
 
 class Shared(NamedTuple):
@@ -48,17 +50,10 @@ class Cut:
         self.lookups = tuple(op for p in self.predictors for op in p.lookups)
         coefficients = (var for p in self.predictors for var in (*p.coefficients, *p.tables))
         self.tapped = tuple(dict.fromkeys([*coefficients, *self.direct]))
-        self.held = tuple(
-            dict.fromkeys(
-                var
-                for op in program.ops
-                if op.outputs[0] in likelihood.per_row
-                for var in op.inputs
-                if var in program.producer
-                and var not in likelihood.active
-                and var not in likelihood.per_row
-            )
-        )
+        row_ops = [op for op in program.ops if op.outputs[0] in likelihood.per_row]
+        computed = (var for op in row_ops for var in op.inputs if var in program.producer)
+        changing = likelihood.active | likelihood.per_row
+        self.held = tuple(dict.fromkeys(var for var in computed if var not in changing))
         # If the taps only rearrange theta, blocks go straight to their place: no chain rule.
         self.chained = not rearranged(likelihood, grow=True).issuperset(self.tapped)
         self.size = total_size(self.tapped) if self.chained else theta.size
@@ -69,14 +64,10 @@ class Cut:
         varying = (*self.etas, *self.direct)
         after = program.part((*varying, *self.rest), program.outputs)
         self._after = guard(after, varying, (*self.etas, *likelihood.data))
-        self.width = 1 + sum(
-            op.work + total_size(op.outputs)
-            for op in after.ops
-            if op.outputs[0] in likelihood.per_row
-        )
+        self.width = 1 + total_work(op for op in after.ops if op.outputs[0] in likelihood.per_row)
 
-    def before(self, theta: jax.Array, consts: Sequence[jax.Array]) -> jax.Array:
-        """The tapped values, as one vector."""
+    def before(self, theta: jax.Array, consts: Values) -> jax.Array:
+        """Returns the tapped values, as one vector."""
         return jnp.concatenate([value.ravel() for value in self._before(theta, *consts)])
 
     def share(self, theta: jax.Array, consts: list[jax.Array]) -> Shared:
@@ -97,11 +88,11 @@ class Cut:
     def direct_values(self, shared: Shared) -> list[jax.Array]:
         return self._select(shared.tapped, self.direct)
 
-    def _select(self, values: Sequence[jax.Array], variables: Sequence[Var]) -> list[jax.Array]:
+    def _select(self, values: Values, variables: Sequence[Var]) -> list[jax.Array]:
         return [values[self.tapped.index(var)] for var in variables]
 
     def dense_slots(self, shared: Shared) -> jax.Array:
-        """Where the coefficients of each predictor, and then the direct values, belong."""
+        """Returns where the coefficients of each predictor, and then the direct values, belong."""
         slots = []
         for predictor in self.predictors:
             found = self._select(shared.slots, predictor.coefficients)
@@ -109,22 +100,19 @@ class Cut:
         slots += self._select(shared.slots, self.direct)
         return jnp.concatenate([jnp.zeros(0, int), *(s.ravel() for s in slots)])
 
-    def after(
-        self, etas: Sequence[Any], direct: Sequence[Any], shared: Shared, row: Sequence[Any]
-    ) -> jax.Array:
+    def after(self, etas: Values, direct: Values, shared: Shared, row: Values) -> jax.Array:
         return self._after(*etas, *direct, *shared.rest, *row)[0]
 
     def evaluate(
-        self, whole: Program, shared: Shared, known: dict[Var, Any], row: Sequence[Any]
+        self, whole: Program, shared: Shared, known: dict[Var, jax.Array], row: Values
     ) -> jax.Array:
-        """A test of the likelihood's inputs, without repeating the work before the taps."""
+        """Returns the result of `whole`, a test of the inputs, with no work before the taps."""
         part = whole.part((*known, *self.tapped, *self.rest), whole.outputs)
-        return part(*jax.lax.stop_gradient((*known.values(), *shared.tapped, *shared.rest, *row)))[
-            0
-        ]
+        values = *known.values(), *shared.tapped, *shared.rest, *row
+        return part(*jax.lax.stop_gradient(values))[0]
 
-    def linear(self, shared: Shared, row: Sequence[Any]) -> tuple[list[jax.Array], DesignMatrix]:
-        """One row's predictors, and their design."""
+    def linear(self, shared: Shared, row: Values) -> tuple[list[jax.Array], DesignMatrix]:
+        """Returns one row's predictors, and their design."""
         program = self.likelihood.program
         rest = (*shared.rest, *row)
 
@@ -160,13 +148,12 @@ class Cut:
         slots = [self._look_up(op, shared, compute(op.inputs[1:])) for op in self.lookups]
         return etas, DesignMatrix(dense, jnp.hstack(columns), jnp.concatenate(slots))
 
-    def _look_up(self, op: Op, shared: Shared, indices: Sequence[jax.Array]) -> jax.Array:
-        """The slots of the entries that `op` reads. A filled entry has no tangent, so no slot."""
+    def _look_up(self, op: Op, shared: Shared, indices: Values) -> jax.Array:
+        """Returns the slots of the entries that `op` reads. A filled one has no tangent or slot."""
         (table,), (slots,) = (self._select(v, op.inputs[:1]) for v in (shared.tapped, shared.slots))
         numbers = (slots + 1).astype(table.dtype)
-        return self._slots(
-            jax.jvp(lambda t: op.run(t, *indices)[0], (table,), (numbers,))[1]
-        ).ravel()
+        _, moved = jax.jvp(lambda t: op.run(t, *indices)[0], (table,), (numbers,))
+        return self._slots(moved).ravel()
 
 
 @lru_cache(maxsize=128)
@@ -175,7 +162,7 @@ def cut_of(likelihood: Likelihood) -> Cut:
 
 
 def _is_transposed(predictor: Predictor) -> bool:
-    """Whether the predictor is `B @ x`, not `x @ B`."""
+    """Returns whether the predictor is `B @ x`, not `x @ B`."""
     if predictor.product is None:
         return False
     contracted, _ = predictor.product.params["dimension_numbers"]
@@ -183,8 +170,8 @@ def _is_transposed(predictor: Predictor) -> bool:
 
 
 def _finite(slope: jax.Array) -> jax.Array:
-    """An infinite multiplier, such as log(dose) at dose 0, makes η infinite for any coefficient.
+    """Returns 0 for an infinite multiplier, such as log(dose) at dose 0.
 
-    Then the log-likelihood is flat in that coefficient, or is not finite and is refused.
+    It makes η infinite, so the log-likelihood is flat in its coefficient, or else is refused.
     """
     return jnp.where(jnp.isfinite(slope), slope, 0)

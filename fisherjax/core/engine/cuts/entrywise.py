@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.jaxprs import flatten
@@ -68,7 +69,9 @@ def with_own_tables(program: Program, from_y: set[Var]) -> Program:
     return replace(program, ops=tuple(ops))
 
 
-def _table(gather: Op, place: int, count: int, source: Any, *others: Any) -> list[jax.Array]:
+def _table(
+    gather: Op, place: int, count: int, source: jax.Array, *others: jax.Array
+) -> list[jax.Array]:
     index = gather.inputs[1]
 
     def at(label: jax.Array) -> jax.Array:
@@ -79,16 +82,16 @@ def _table(gather: Op, place: int, count: int, source: Any, *others: Any) -> lis
     return [jax.vmap(at, out_axes=-1)(jnp.arange(count))]
 
 
-def _reshaped(shape: tuple[int, ...], value: Any) -> list[jax.Array]:
+def _reshaped(shape: tuple[int, ...], value: jax.Array) -> list[jax.Array]:
     return [value.reshape(shape)]
 
 
-def _pick(table: Any, labels: Any) -> list[jax.Array]:
+def _pick(table: jax.Array, labels: jax.Array) -> list[jax.Array]:
     return [jnp.take_along_axis(jnp.asarray(table), labels, axis=-1)[..., 0]]
 
 
-def for_one_entry(program: Program, rank: int, dtype: Any) -> Program:
-    """`program` without the first `rank` axes of its arrays, on which it must act entry by entry.
+def for_one_entry(program: Program, rank: int, dtype: np.dtype) -> Program:
+    """Returns `program` without the first `rank` axes, along which it must act entry by entry.
 
     Later axes stay, such as one for the components of a mixture.
     """
@@ -103,14 +106,14 @@ def for_one_entry(program: Program, rank: int, dtype: Any) -> Program:
 
     def on_entry(op: Op) -> Op:
         inputs, outputs = tuple(map(entry, op.inputs)), tuple(map(entry, op.outputs))
-        return replace(op, run=_run(op, rank, dtype), inputs=inputs, outputs=outputs)
+        return replace(op, run=_run_on_entry(op, rank, dtype), inputs=inputs, outputs=outputs)
 
     ops = tuple(map(on_entry, program.ops))
     return Program(tuple(map(entry, program.inputs)), ops, tuple(map(entry, program.outputs)))
 
 
-def _run(op: Op, rank: int, dtype: Any) -> Callable[..., Sequence[Any]]:
-    def later(*axes: int) -> tuple[int, ...]:
+def _run_on_entry(op: Op, rank: int, dtype: np.dtype) -> Callable[..., Sequence[Any]]:
+    def shifted(*axes: int) -> tuple[int, ...]:
         if min(axes, default=rank) < rank:
             raise _entangled(op.name)
         return tuple(axis - rank for axis in axes)
@@ -120,21 +123,20 @@ def _run(op: Op, rank: int, dtype: Any) -> Callable[..., Sequence[Any]]:
     if name in ENTRYWISE:
         return op.run
     if name in _ALONG_AXES:
-        f = partial(_ALONG_AXES[name], axis=later(*params.get("axes", params.get("dimensions"))))
+        f = partial(_ALONG_AXES[name], axis=shifted(*params.get("axes", params.get("dimensions"))))
     elif name in _JOINS:
-        (axis,) = later(params.get("dimension", params.get("axis")))
+        (axis,) = shifted(params.get("dimension", params.get("axis")))
         return lambda *values: [_JOINS[name](values, axis)]
     elif name == "reshape" and op.inputs[0].shape[:rank] == op.outputs[0].shape[:rank]:
         f = partial(jnp.reshape, shape=op.outputs[0].shape[rank:])
     elif name == "broadcast_in_dim" and (
         (kept := params["broadcast_dimensions"])[:rank] in ((), tuple(range(rank)))
     ):
-        shape, axes = params["shape"][rank:], later(*kept[rank:])
+        shape, axes = params["shape"][rank:], shifted(*kept[rank:])
         f = partial(jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes)
     elif "call_jaxpr" in params:  # a custom rule, which cannot be called for another shape
-        body = for_one_entry(
-            repair(flatten(params["call_jaxpr"], dtype), Roles(), dtype), rank, dtype
-        )
+        whole = repair(flatten(params["call_jaxpr"], dtype), Roles(), dtype)
+        body = for_one_entry(whole, rank, dtype)
         return guard(body, body.inputs)
     else:
         raise _entangled(name)

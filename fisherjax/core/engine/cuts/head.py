@@ -1,15 +1,15 @@
 """The part of a log-likelihood that depends on y, and the places where it changes its formula."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.engine.cuts.cut import Values
+from fisherjax.core.engine.cuts.taps import total_work
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.likelihood import never_switches
 from fisherjax.core.tracing.modes import Modes
@@ -48,17 +48,16 @@ class Head:
     @cached_property
     def width(self) -> int:
         """How many numbers one value of y gives rise to."""
-        ops = (op for op in self.program.ops if op.outputs[0] in self._from_y)
-        return 1 + sum(op.work + total_size(op.outputs) for op in ops)
+        return 1 + total_work(op for op in self.program.ops if op.outputs[0] in self._from_y)
 
-    def log(self, inputs: Sequence[Any], y: Sequence[Any]) -> jax.Array:
+    def log(self, inputs: Values, y: Values) -> jax.Array:
         return self._guarded(*inputs, *y[: self.response_count])[0].sum()
 
-    def scored(self, inputs: Sequence[Any], y: Sequence[Any]) -> tuple[jax.Array, list[jax.Array]]:
-        """The log-likelihood, and its flattened gradient in each of the varying inputs."""
+    def scored(self, inputs: Values, y: Values) -> tuple[jax.Array, list[jax.Array]]:
+        """Returns the log-likelihood, and its flattened gradient in each of the varying inputs."""
         varying, fixed = list(inputs[: self.varying_count]), inputs[self.varying_count :]
 
-        def twice(varying: list[Any]) -> tuple[jax.Array, jax.Array]:
+        def twice(varying: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
             return (value := self.log([*varying, *fixed], y)), value
 
         def slope(i: int) -> jax.Array:
@@ -74,8 +73,8 @@ class Head:
         scores, value = derivative(twice, has_aux=True)(varying)
         return value, [score.ravel() for score in scores]
 
-    def gaps(self, inputs: Sequence[Any], y: Sequence[Any]) -> jax.Array:
-        """Values that change sign at each switch, and after those at the centre of each square."""
+    def gaps(self, inputs: Values, y: Values) -> jax.Array:
+        """Returns values that change sign at each switch, then at the centre of each square."""
         gaps = self._switches + self._centres
         part = self.program.part(self.program.inputs, [var for gap in gaps for var in gap])
         values = iter(part(*inputs, *y))
@@ -132,7 +131,7 @@ class Head:
         return self.program.downstream(self.program.inputs[len(self.inputs) :])
 
     @cached_property
-    def _shaping(self) -> list[Op]:
+    def _ops_on_y(self) -> list[Op]:
         """The operations on a real y, without those that only find the shift of a softmax."""
         program = self.program
         stopped = [op.outputs[0] for op in program.ops if op.name == "stop_gradient"]
@@ -143,7 +142,7 @@ class Head:
     def _irregular(self) -> list[Op]:
         return [
             op
-            for op in self._shaping
+            for op in self._ops_on_y
             if (not op.names <= SMOOTH | LOGIC or op.outputs[0].dtype.kind == "i")
             and not never_switches(self.program, op)
             and not (op.name in COMPARISONS and any(map(_is_infinite, op.inputs)))
@@ -151,19 +150,19 @@ class Head:
 
     @cached_property
     def _squared(self) -> list[Gap]:
-        ops = (op for op in self._shaping if op.inputs[0].dtype.kind == "f")
+        ops = (op for op in self._ops_on_y if op.inputs[0].dtype.kind == "f")
         return list(dict.fromkeys(op.inputs[:1] for op in ops if _is_square(op)))
 
     @cached_property
     def _switches(self) -> list[Gap]:
         gaps = [gap for op in self._irregular for gap in _gaps_of(op)]
-        if any(op.name in ("sqrt", "pow") for op in self._shaping):  # as in sqrt(r**2)
+        if any(op.name in ("sqrt", "pow") for op in self._ops_on_y):  # as in sqrt(r**2)
             gaps += self._squared
         return list(dict.fromkeys(gaps))
 
     @cached_property
     def _centres(self) -> list[Gap]:
-        """A mode is likely where a square vanishes: at each mean of a normal mixture."""
+        """The squares that are no switch. Where one vanishes, as in a mixture, a mode is likely."""
         return [gap for gap in self._squared if gap not in self._switches]
 
 

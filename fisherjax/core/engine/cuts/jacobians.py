@@ -30,7 +30,7 @@ def linearize(
     varying: Sequence[Var],
     fixed: Sequence[Var] = (),
 ) -> list[Linear]:
-    """The values of `varying` with their Jacobians in `wrt`, and then those of `fixed`.
+    """Returns the values of `varying` with their Jacobians in `wrt`, and then those of `fixed`.
 
     Values behind a solver are taken together, so that it runs once. Each other value is taken
     alone, so that no solver is run backward for its sake.
@@ -38,11 +38,11 @@ def linearize(
     inputs, modes, at = (*wrt, *rest), body.modes(1), list(wrt.values())
     found: dict[Var, Linear] = {}
 
-    def add(group: list[Var], passengers: Sequence[Var] = ()) -> None:
-        part = body.program.part(inputs, [*group, *passengers])
+    def add(group: list[Var], constants: Sequence[Var] = ()) -> None:
+        part = body.program.part(inputs, [*group, *constants])
         run = body.reversible(guard(part, inputs, [var for var in inputs if var in body.per_row]))
 
-        def compute(at: list[Any]) -> tuple[list[jax.Array], list[jax.Array]]:
+        def compute(at: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             values = run(*at, *rest.values())
             return values[: len(group)], values
 
@@ -53,7 +53,7 @@ def linearize(
         derivative = partial(_jacobian, compute, reverse, shapes, most)
         blocks: Any
         blocks, values = derivative(at) if group and at else ([[]] * len(group), compute(at)[1])
-        found.update(zip(passengers, map(Linear, values[len(group) :]), strict=True))
+        found.update(zip(constants, map(Linear, values[len(group) :]), strict=True))
         for var, value, block in zip(group, values, blocks, strict=False):
             pieces = [piece.reshape(*var.shape, -1) for piece in block]
             found[var] = Linear(value, columns(pieces or [jnp.zeros((*var.shape, 0), var.dtype)]))
@@ -67,9 +67,9 @@ def linearize(
 
 
 def _jacobian(
-    f: Callable[..., Any], reverse: bool, shapes: list[Shape], most: int, at: list[Any]
+    f: Callable[..., Any], reverse: bool, shapes: list[Shape], most: int, at: list[jax.Array]
 ) -> tuple[Any, Any]:
-    """Returns `jax.jacfwd(f, has_aux=True)(at)`, along at `most` that many directions at a time.
+    """Returns `jax.jacfwd(f, has_aux=True)(at)`, taking at `most` so many directions at a time.
 
     `shapes` are those of the results in `reverse`, and otherwise those of `at`.
     """

@@ -9,6 +9,8 @@ from fisherjax.core.tracing.program import Op, Var, total_size
 
 _LONGEST = 32  # entries of one predictor; each costs a derivative of every other
 _MOST = 24  # predictors; each pair costs a block of compiled code
+_TABLE = 1024  # entries that a table may have, however few the parameters are
+_COSTLY, _LARGE = 4096, 64  # work that no chunk repeats, unless its result has over so many entries
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Predictor:
 
 
 def find_taps(likelihood: Likelihood) -> tuple[tuple[Predictor, ...], tuple[Var, ...]]:
-    """The predictors and the direct values: every derivative in theta passes through one of them.
+    """Returns the predictors and the direct values, through which every derivative passes.
 
     With no predictors and theta itself as the direct value, this is the general path.
     """
@@ -40,9 +42,8 @@ def find_taps(likelihood: Likelihood) -> tuple[tuple[Predictor, ...], tuple[Var,
     if likelihood.value.shape or len(predictors) > _MOST or dense > 4 * p + 64:
         predictors = []
     direct = _direct(likelihood, predictors)
-    if total_size(direct) + sum(eta.eta.size for eta in predictors) > p or not (
-        direct or predictors
-    ):
+    entries = total_size(direct) + sum(eta.eta.size for eta in predictors)
+    if entries > p or not (direct or predictors):
         predictors, direct = [], _direct(likelihood, [])
     if total_size(direct) > p or not (direct or predictors):
         direct = (likelihood.theta,)
@@ -50,7 +51,7 @@ def find_taps(likelihood: Likelihood) -> tuple[tuple[Predictor, ...], tuple[Var,
 
 
 def _predictors(likelihood: Likelihood) -> Iterable[Predictor]:
-    """Grow each tap through linear operations, for as long as it has one use and gets no longer."""
+    """Returns each tap, grown through linear operations while it has one use and gets no longer."""
     program, active, per_row = likelihood.program, likelihood.active, likelihood.per_row
     found: dict[Var, Predictor] = {}
     unscaled: dict[Var, Predictor] = {}  # a last factor costs less in W than in every column of X
@@ -92,7 +93,7 @@ def _is_linear(op: Op, varying: list[Var]) -> bool:
 
 
 def _is_matrix_product(op: Op, matrix: Var) -> bool:
-    """Whether `op` is `x @ B` or `B @ x`, for a vector x and a B with several columns."""
+    """Returns whether `op` is `x @ B` or `B @ x`, for a vector x and a B with several columns."""
     if op.name != "dot_general" or sorted(len(var.shape) for var in op.inputs) != [1, 2]:
         return False
     (contracted, _), _ = op.params["dimension_numbers"]
@@ -100,7 +101,7 @@ def _is_matrix_product(op: Op, matrix: Var) -> bool:
 
 
 def _gains(predictor: Predictor, p: int) -> bool:
-    """Whether η is much shorter than what it replaces, and that is not much longer than theta."""
+    """Returns whether η is much shorter than what it replaces, and that is not much over p."""
     dense, table = total_size(predictor.coefficients), total_size(set(predictor.tables))
     looked_up = total_size(op.outputs[0] for op in predictor.lookups)
     return (
@@ -108,15 +109,16 @@ def _gains(predictor: Predictor, p: int) -> bool:
         and (predictor.eta.size <= _LONGEST or predictor.product is not None)
         and looked_up <= 4 * _LONGEST
         and dense <= 2 * p
-        and table <= max(2 * p, 1024)
+        and table <= max(2 * p, _TABLE)
     )
 
 
 def _direct(likelihood: Likelihood, predictors: list[Predictor]) -> tuple[Var, ...]:
-    """The shared values that meet the row outside `predictors`, or fewer from which they follow."""
+    """Returns the shared values that meet the row outside `predictors`, or fewer that give them."""
     program, active, per_row = likelihood.program, likelihood.active, likelihood.per_row
     rest = program.part((*(eta.eta for eta in predictors), *program.inputs), program.outputs)
-    uses = [var for op in rest.ops if _passes(op, active & per_row) for var in op.inputs]
+    varying = active & per_row
+    uses = [var for op in rest.ops if varying.intersection(op.outputs) for var in op.inputs]
     shared = [v for v in dict.fromkeys([*uses, *rest.outputs]) if v in active and v not in per_row]
 
     entries = rearranged(likelihood, grow=False)
@@ -124,9 +126,10 @@ def _direct(likelihood: Likelihood, predictors: list[Predictor]) -> tuple[Var, .
     costly = set()
     for var in shared:
         cone = program.part((*entries, *likelihood.consts), [var]).ops
-        found = [v for op in cone if _passes(op, active) for v in op.inputs if v in entries]
-        sources[var] = (var,) if var in entries else tuple(dict.fromkeys(found))
-        if sum(op.work + total_size(op.outputs) for op in cone) > 4096:
+        operands = (v for op in cone if active.intersection(op.outputs) for v in op.inputs)
+        found = dict.fromkeys(v for v in operands if v in entries)
+        sources[var] = (var,) if var in entries else tuple(found)
+        if total_work(cone) > _COSTLY:
             costly.add(var)
 
     def choice(raised: Iterable[Var]) -> tuple[Var, ...]:
@@ -135,17 +138,18 @@ def _direct(likelihood: Likelihood, predictors: list[Predictor]) -> tuple[Var, .
 
     # Raising the cut to theta's own entries saves the chain rule, but redoes the work in between
     # for each chunk.
-    cheap = [var for var in shared if var not in costly or var.size > 64]
+    cheap = [var for var in shared if var not in costly or var.size > _LARGE]
     smaller = [var for var in cheap if total_size(sources[var]) <= var.size]
     return min(choice(cheap), choice(smaller), key=total_size)
 
 
-def _passes(op: Op, through: set[Var]) -> bool:
-    return not through.isdisjoint(op.outputs)
+def total_work(ops: Iterable[Op]) -> int:
+    """Returns how many numbers `ops` compute, counting those inside their boxes."""
+    return sum(op.work + total_size(op.outputs) for op in ops)
 
 
 def rearranged(likelihood: Likelihood, *, grow: bool) -> set[Var]:
-    """The values whose entries are theta's own. With `grow`, they may repeat or be padded."""
+    """Returns the values whose entries are theta's. With `grow`, they may repeat or be padded."""
     found = {likelihood.theta}
     for op in likelihood.program.ops:
         varying = [var for var in op.inputs if var in likelihood.active]
