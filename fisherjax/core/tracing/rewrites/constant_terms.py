@@ -19,14 +19,8 @@ from fisherjax.core.runtime.arrays import unequal_shares
 from fisherjax.core.tracing.primitives import INCOMPLETE, LOOKUPS, MOVES
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.reversal import without_derivative
-from fisherjax.core.tracing.rewrites.singularities import (
-    CHOICES,
-    CRITICAL_VALUES,
-    Singularities,
-    critical_operand,
-    is_relu,
-    may_cancel,
-)
+from fisherjax.core.tracing.rewrites import singularities
+from fisherjax.core.tracing.rewrites.singularities import Singularities, is_relu, may_cancel
 
 type Mask = Var | bool  # which entries of a value, or all or none of them
 
@@ -57,11 +51,11 @@ def hold_constant_terms(
     return replace(program, ops=tuple(writer.ops))
 
 
-def _held(value: Any, mask: Any) -> jax.Array:
+def _held(value: jax.Array, mask: jax.Array) -> jax.Array:
     return jnp.where(mask, jax.lax.stop_gradient(value), value)
 
 
-def _without_inf(value: Any) -> jax.Array:
+def _without_inf(value: jax.Array) -> jax.Array:
     return jnp.where(jnp.isinf(value), 0, value)
 
 
@@ -74,7 +68,7 @@ class _Writer:
         self._pinned: dict[Var, Mask] = {}
 
     def hold_around(self, op: Op) -> None:
-        """Reverse mode needs the operands held, and forward mode the result."""
+        """Writes `op` with its operands held, for reverse mode, and its result, for forward."""
         (result,) = op.outputs
         at_finite = self.found.is_singular_at_finite(op)
         mask = self._any([*map(self.infinite, op.inputs), at_finite and self._critical(op)])
@@ -82,37 +76,35 @@ class _Writer:
             self.ops.append(op)
             return
         inputs = [self._hold(var, mask) if var in self.found.active else var for var in op.inputs]
-        self.ops.append(replace(op, inputs=tuple(inputs), outputs=(raw := _like(result),)))
+        (raw,) = self._rerun(op, *inputs)
         if at_finite and (factors := self._data_factors(op)):
-            raw = self._entrywise("hold", _steep, raw, mask, self._power(op), *factors)
+            raw = self._entrywise("hold", _guard_roots, raw, mask, self._power(op), *factors)
         self._hold_as(result, raw, mask)
 
     def hold_log_sum(self, op: Op) -> None:
-        """A `logsumexp` of nothing but -inf has NaN weights."""
+        """Writes a `logsumexp` that is held where all terms are -inf, and its weights NaN."""
         terms, *others = op.inputs
         if isinstance(mask := self.infinite(terms), Var):
             terms = self._hold(terms, mask)
-        (result,), raw = op.outputs, _like(op.outputs[0])
-        self.ops.append(replace(op, inputs=(terms, *others), outputs=(raw,)))
+        (result,), (raw,) = op.outputs, self._rerun(op, terms, *others)
         is_empty = self._entrywise("pinned", jnp.isneginf, raw)
         is_pinned = self.pinned(result) if result in self.found.after_poles else True
         self._hold_as(result, raw, self._all([is_empty, is_pinned]))
 
     def hold_product(self, op: Op) -> None:
-        """For `x @ beta` with an inf in `x`, whose other entries then do not matter."""
+        """Writes `x @ beta` for an inf in `x`, whose other entries then do not matter."""
         place = int(op.inputs[0] in self.found.active)
         if op.inputs[place] in self.found.active:
             self.ops.append(op)
             return
         inputs, fixed = list(op.inputs), op.inputs[place]
         inputs[place] = self._entrywise("arithmetic", _without_inf, fixed)
-        finite, whole = _like(op.outputs[0]), _like(op.outputs[0])
+        (finite,), whole = self._rerun(op, *inputs), _like(op.outputs[0])
 
-        def run(*operands: Any) -> list[jax.Array]:
+        def run(*operands: jax.Array) -> list[jax.Array]:
             (value,) = op.run(*jax.lax.stop_gradient(operands))
             return [jnp.where(jnp.isfinite(value), 0, value)]
 
-        self.ops.append(replace(op, inputs=tuple(inputs), outputs=(finite,)))
         self.ops.append(Op("overflow", run, op.inputs, (whole,)))
         self.ops.append(Op("add", lambda a, b: [a + b], (finite, whole), op.outputs))
 
@@ -133,7 +125,7 @@ class _Writer:
 
     def _critical(self, op: Op) -> Mask:
         """Returns the pinned entries where `op` is singular. The design may move the others."""
-        var, points = critical_operand(op), CRITICAL_VALUES[op.name]
+        var, points = singularities.critical_operand(op), singularities.CRITICAL_VALUES[op.name]
         at_point = self._entrywise("pinned", lambda v: reduce(or_, (v == p for p in points)), var)
         return self._all([at_point, self.pinned(var)])
 
@@ -145,14 +137,12 @@ class _Writer:
     def _through(self, op: Op, result: Var) -> Mask:
         """Returns the pinned entries of a `result` of `op`."""
         if op.name in ("select_n", *LOOKUPS, *_LINEAR):
-            return self._moved(op, result)
+            return self._rearranged(op, result)
         if op.name == "dot_general":
             return self._product(op)
         if op.name == "logsumexp_impl":
             logs = self._entrywise("arithmetic", jnp.log, self._moving(op.inputs[0]))
-            self.ops.append(
-                replace(op, inputs=(logs, *op.inputs[1:]), outputs=(raw := _like(result),))
-            )
+            (raw,) = self._rerun(op, logs, *op.inputs[1:])
             return self._entrywise("pinned", jnp.isneginf, raw)
         causes = [self._all(map(self.pinned, op.inputs))]
         if is_relu(op):
@@ -166,7 +156,7 @@ class _Writer:
                     causes.append(self._all([self._zero(a), self._always_zero(b)]))
         if may_cancel(self.program, op):
             causes.append(self._always_zero(result))
-        if op.name not in CHOICES:
+        if op.name not in singularities.CHOICES:
             causes += map(self.infinite, op.inputs)
         if op.name in ("mul", "div"):
             causes += map(self._zero, op.inputs)
@@ -182,11 +172,11 @@ class _Writer:
         part = self.program.part(self.program.inputs, [var])
         part = part.part([each for each in part.inputs if each in part.consumers], [var])
 
-        def nudged(source: Var, value: Any) -> Any:
+        def nudged(source: Var, value: jax.Array) -> jax.Array:
             steps = _NUDGE * unequal_shares(source.size).reshape(source.shape).astype(source.dtype)
             return value + steps * (abs(value) + _NUDGE)
 
-        def run(here: Any, size: Any, *values: Any) -> list[jax.Array]:
+        def run(here: jax.Array, size: jax.Array, *values: jax.Array) -> list[jax.Array]:
             pairs = zip(part.inputs, jax.lax.stop_gradient(values), strict=True)
             (there,) = part(*(nudged(v, at) if v in self.found.active else at for v, at in pairs))
             rounding = _ROUNDINGS * jnp.finfo(var.dtype).eps * abs(size)
@@ -196,27 +186,23 @@ class _Writer:
         self.ops.append(Op("predicates", run, (var, term, *part.inputs), (mask,)))
         return mask
 
-    def _moved(self, op: Op, result: Var) -> Mask:
-        """Runs `op` on 1 for each entry that moves, and 0 for each that does not."""
-        inputs = [self._moving(var) if var.inexact else var for var in op.inputs]
-        outputs = tuple(map(_like, op.outputs))
-        self.ops.append(replace(op, inputs=tuple(inputs), outputs=outputs))
+    def _rearranged(self, op: Op, result: Var) -> Mask:
+        """Returns where `op` gives 0 from a 1 for each entry that moves and a 0 for each other."""
+        outputs = self._rerun(op, *(self._moving(var) if var.inexact else var for var in op.inputs))
         return self._entrywise("pinned", lambda v: v == 0, outputs[op.outputs.index(result)])
 
     def _product(self, op: Op) -> Mask:
-        """A sum of products is pinned if each has a factor of 0, or if nothing in it moves."""
-        counts = [self._indicator(var, self._zero(var)) for var in op.inputs]
-        self.ops.append(replace(op, inputs=tuple(counts), outputs=(terms := _like(op.outputs[0]),)))
-        causes: list[Mask] = [self._entrywise("pinned", lambda v: v == 0, terms)]
-        return self._any([*causes, self._whole(op)])
+        """Returns the sums of products in which each term has a factor of 0, or nothing moves."""
+        (terms,) = self._rerun(op, *(self._indicator(var, self._zero(var)) for var in op.inputs))
+        return self._any([self._entrywise("pinned", lambda v: v == 0, terms), self._whole(op)])
 
     def _whole(self, op: Op) -> Mask:
         """Returns whether every entry of every operand is pinned."""
         masks = [self.pinned(var) for var in op.inputs]
         for i, mask in enumerate(masks):
             if isinstance(mask, Var):
-                masks[i] = verdict = Var((), np.dtype(bool))
-                self.ops.append(Op("reduce_and", lambda v: [v.all()], (mask,), (verdict,)))
+                masks[i] = every = Var((), np.dtype(bool))
+                self.ops.append(Op("reduce_and", lambda v: [v.all()], (mask,), (every,)))
         return self._all(masks)
 
     def _moving(self, var: Var) -> Var:
@@ -230,11 +216,16 @@ class _Writer:
         axes = tuple(range(rank - len(few.shape), rank))
         params: dict[str, Any] = {"shape": like.shape, "broadcast_dimensions": axes}
 
-        def spread(value: Any) -> list[jax.Array]:
+        def spread(value: jax.Array) -> list[jax.Array]:
             return [jax.lax.broadcast_in_dim(value, **params)]
 
         self.ops.append(Op("broadcast_in_dim", spread, (few,), (indicator,), params))
         return indicator
+
+    def _rerun(self, op: Op, *inputs: Var) -> tuple[Var, ...]:
+        """Writes `op` on other `inputs`, and returns its new outputs."""
+        self.ops.append(replace(op, inputs=inputs, outputs=tuple(map(_like, op.outputs))))
+        return self.ops[-1].outputs
 
     def _hold(self, var: Var, mask: Var) -> Var:
         return self._entrywise("hold", _held, var, mask)
@@ -254,7 +245,7 @@ class _Writer:
     def _any(self, masks: Iterable[Mask]) -> Mask:
         return self._joined(or_, True, list(masks))
 
-    def _joined(self, join: Any, decisive: bool, masks: list[Mask]) -> Mask:
+    def _joined(self, join: Callable[..., Any], decisive: bool, masks: list[Mask]) -> Mask:
         known = [mask for mask in masks if isinstance(mask, Var)]
         if any(mask is decisive for mask in masks) or not known:
             return reduce(join, (mask for mask in masks if isinstance(mask, bool)), not decisive)
@@ -286,7 +277,9 @@ def _like(var: Var) -> Var:
     return Var(var.shape, var.dtype)
 
 
-def _steep(value: Any, mask: Any, power: Any, *factors: Any) -> jax.Array:
+def _guard_roots(
+    value: jax.Array, mask: jax.Array, power: jax.Array, *factors: jax.Array
+) -> jax.Array:
     """Returns `value`, without a derivative in a factor of 0 if the `power` is 1 or less.
 
     A gradient in the design would move that factor, and the result would not stay constant.

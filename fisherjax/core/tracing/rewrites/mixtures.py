@@ -56,8 +56,8 @@ def _masked_term(program: Program, product: Op) -> tuple[Var, Var, Var] | None:
     return None
 
 
-def _term(a: Any, shift: Any, b: Any) -> list[Array]:
-    """A weight of 0 may hide an exponent that is NaN or infinite. That term stays out."""
+def _term(a: Array, shift: Array, b: Array) -> list[Array]:
+    """Returns b exp(a - shift), or 0 if a weight of 0 hides an exponent that is not finite."""
     return [_scaled_exp(jnp.where((b != 0) | jnp.isfinite(a), a - shift, -jnp.inf), b)]
 
 

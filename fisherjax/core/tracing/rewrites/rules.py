@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,54 +11,53 @@ from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.rewrites import incomplete
 from fisherjax.core.tracing.rewrites.series import polynomial, stirling
 
+type Rule = Callable[..., jax.Array]
 
-def _with_rule(f: Callable[..., jax.Array], change: Callable[..., jax.Array]) -> Callable[..., Any]:
-    """`f`, whose derivative is `change(*primals, *tangents)`."""
+_SMALL_TAIL = 1e-3  # a probability q below which a series gives log(1 - q)
+_STIRLING_FROM = 12  # the argument above which Stirling's series serves `betaln`
+
+
+def _with_rule(f: Rule, change: Rule) -> Rule:
+    """Returns `f`, whose derivative is `change(*primals, *tangents)`."""
     ruled = jax.custom_jvp(lambda *primals: f(*primals))
     ruled.defjvp(lenient(lambda primals, tangents: (ruled(*primals), change(*primals, *tangents))))
     return ruled
 
 
 def _gap(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether `a` leads, and exp(-|a - b|)."""
+    """Returns whether `a` leads, and exp(-|a - b|)."""
     gap = jnp.where(jnp.isinf(a) & (a == b), 0, a - b)
     return gap >= 0, jnp.exp(jnp.where(gap >= 0, -gap, gap))
 
 
 def _logaddexp(a: jax.Array, b: jax.Array) -> jax.Array:
-    """With a series for log1p, which XLA would call for one number at a time on a CPU."""
+    """Returns log(eᵃ + eᵇ) by a series, since XLA on a CPU calls log1p for one number at a time."""
     s = (lesser := _gap(a, b)[1]) / (2 + lesser)
     return jnp.maximum(a, b) + s * polynomial(s * s, *(2 / k for k in range(1, 33, 2)))
 
 
 def _logaddexp_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
-    """One exponential and no logarithm, with a curvature that is exact in both tails."""
+    """Returns the tangent from one exponential, with a curvature that is exact in both tails."""
     leads, lesser = _gap(a, b)
     return (jnp.where(leads, da, db) + lesser * jnp.where(leads, db, da)) / (1 + lesser)
 
 
 def _normal_tail(z: jax.Array) -> tuple[jax.Array, ...]:
-    """Whether Φ(z) is near underflow; then φ/Φ by its series; and else z within range, and Φ."""
-    edge = -20 if z.dtype == jnp.float64 else -10
+    """Returns whether Φ(z) nears underflow, φ/Φ if so, and else z, the lesser tail and Φ."""
+    edge = -20 if z.dtype == jnp.float64 else -10  # and above 40, 1 - Φ is 0 in either
     far, near = jnp.where(z < edge, z, edge), jnp.where(z < edge, edge, jnp.where(z > 40, 40, z))
     series = polynomial((1 / far) ** 2, 1, -2, 10, -74, 706, -8162, 110410)
     lesser = special.erfc(jnp.where(near < 0, -near, near) / math.sqrt(2)) / 2
-    return (
-        z < edge,
-        -far - series * (1 / far),
-        near,
-        lesser,
-        jnp.where(near < 0, lesser, 1 - lesser),
-    )
+    ratio, cdf = -far - series * (1 / far), jnp.where(near < 0, lesser, 1 - lesser)
+    return z < edge, ratio, near, lesser, cdf
 
 
 def _log_ndtr(z: jax.Array) -> jax.Array:
-    """One logarithm, where JAX computes three branches."""
+    """Returns log Φ(z) from one logarithm, where JAX computes three branches."""
     is_far, ratio, _, lesser, cdf = _normal_tail(z)
     log = jnp.log(jnp.where(is_far, ratio * math.sqrt(2 * math.pi), cdf))
-    log = jnp.where(
-        (z > 0) & (lesser < 1e-3), -lesser * polynomial(lesser, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5), log
-    )
+    series = -lesser * polynomial(lesser, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5)
+    log = jnp.where((z > 0) & (lesser < _SMALL_TAIL), series, log)
     return jnp.where(is_far, -(z**2) / 2 - log, log)
 
 
@@ -69,31 +67,31 @@ def _log_ndtr_change(z: jax.Array, dz: jax.Array) -> jax.Array:
 
 
 def _betaln(a: jax.Array, b: jax.Array) -> jax.Array:
-    """By Stirling's series, in far fewer operations than JAX's."""
+    """Returns log B(a, b) by Stirling's series, in far fewer operations than JAX's."""
     a, b = jnp.minimum(a, b), jnp.maximum(a, b)
     far = a * (1 - jnp.log(b)) - (a + b - 0.5) * jnp.log1p(a / b) + stirling(b) - stirling(a + b)
     near = special.gammaln(b) - special.gammaln(a + b)
-    return special.gammaln(a) + jnp.where(jnp.minimum(b, a + b) > 12, far, near)
+    return special.gammaln(a) + jnp.where(jnp.minimum(b, a + b) > _STIRLING_FROM, far, near)
 
 
 def _betaln_change(a: jax.Array, b: jax.Array, da: jax.Array, db: jax.Array) -> jax.Array:
-    """JAX differentiates 600 operations instead, and takes seconds to compile them."""
+    """Returns the tangent. JAX differentiates 600 operations, which take seconds to compile."""
     both = special.digamma(a + b)
     return (special.digamma(a) - both) * da + (special.digamma(b) - both) * db
 
 
-def _bell(height: float, rate: float) -> Callable[..., jax.Array]:
-    """The slope `height * exp(-rate * z**2)`, with no NaN at an infinite cut point."""
+def _bell(height: float, rate: float) -> Rule:
+    """Returns the slope `height * exp(-rate * z**2)`, with no NaN at an infinite cut point."""
     return lambda z, dz: height * jnp.exp(-rate * jnp.where(jnp.isinf(z), 99, z) ** 2) * dz
 
 
 def _side(z: jax.Array) -> jax.Array:
-    """The sign of `z`, taken at 0 from just above, like the slope of `abs`."""
+    """Returns the sign of `z`, taken at 0 from just above, like the slope of `abs`."""
     return jnp.where(z < 0, -1, 1).astype(z.dtype)
 
 
 def _i1_over(z: jax.Array, scaled: bool) -> jax.Array:
-    """I₁(z) / z, or that times exp(-|z|). Near 0 a series keeps the digits of its derivatives."""
+    """Returns I₁(z) / z, times exp(-|z|) if `scaled`. Near 0 a series keeps derivatives exact."""
     is_near = jnp.abs(z) < 1
     near, far = jnp.where(is_near, z, 0), jnp.where(is_near, 1, z)
     terms = (1 / (2 * math.factorial(k) * math.factorial(k + 1)) for k in range(11))
@@ -103,17 +101,14 @@ def _i1_over(z: jax.Array, scaled: bool) -> jax.Array:
     return jnp.where(is_near, series, _i1(far) / far)
 
 
-_i0: Callable[..., Any] = _with_rule(special.i0, lambda z, dz: _i1(z) * dz)
-_i1: Callable[..., Any] = _with_rule(special.i1, lambda z, dz: (_i0(z) - _i1_over(z, False)) * dz)
-_i0e: Callable[..., Any] = _with_rule(
-    special.i0e, lambda z, dz: (_i1e(z) - _side(z) * _i0e(z)) * dz
-)
-_i1e: Callable[..., Any] = _with_rule(
+_i0: Rule = _with_rule(special.i0, lambda z, dz: _i1(z) * dz)
+_i1: Rule = _with_rule(special.i1, lambda z, dz: (_i0(z) - _i1_over(z, False)) * dz)
+_i0e: Rule = _with_rule(special.i0e, lambda z, dz: (_i1e(z) - _side(z) * _i0e(z)) * dz)
+_i1e: Rule = _with_rule(
     special.i1e, lambda z, dz: (_i0e(z) - _side(z) * _i1e(z) - _i1_over(z, True)) * dz
 )
 
-
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     "logaddexp": _with_rule(_logaddexp, _logaddexp_change),
     "log_ndtr": _with_rule(_log_ndtr, _log_ndtr_change),
     "betaln": _with_rule(_betaln, _betaln_change),

@@ -20,7 +20,7 @@ _ABSORBING = _BOUNDED | CHOICES - {"select_n"} | {
     *("rsqrt", "pow", "xlogy", "xlog1py"),
 }  # fmt: skip
 # And these have derivatives that stay finite there.
-_TAME = SUMS | MOVES | CHOICES | {
+_FINITE_SLOPES = SUMS | MOVES | CHOICES | {
     *("abs", "sign", "logistic", "tanh", "erf", "erfc", "ndtr", "sqrt", "rsqrt", "log", "log1p"),
     "confine",
 }  # fmt: skip
@@ -61,13 +61,10 @@ class Singularities:
         found = Singularities(active, set(), set(), set(infinite), after_poles, set())
         for var in program.consumers.keys() - program.producer.keys() - active:
             found.constant.add(var)
-            if not isinstance(var.constant, np.ndarray) or not var.constant.all():
+            known = var.constant if isinstance(var.constant, np.ndarray) else None
+            if known is None or not known.all():
                 found.zero.add(var)
-            if (
-                var.inexact
-                and isinstance(var.constant, np.ndarray)
-                and np.isinf(var.constant).any()
-            ):
+            if known is not None and var.inexact and np.isinf(known).any():
                 found.infinite.add(var)
         for op in program.ops:
             found._follow(program, op)
@@ -105,21 +102,20 @@ class Singularities:
         )
 
     def _may_be_critical(self, op: Op) -> bool:
-        return critical_operand(op) in (
-            self.zero if CRITICAL_VALUES[op.name] == (0,) else self.constant
-        )
+        fixed = self.zero if CRITICAL_VALUES[op.name] == (0,) else self.constant
+        return critical_operand(op) in fixed
 
     def _may_reach_pole(self, op: Op) -> bool:
         return _has_pole(op) and self._may_be_critical(op)
 
     def is_singular_at_finite(self, op: Op) -> bool:
-        """Whether finite operands that the data fix may leave `op` without a derivative."""
+        """Returns whether finite operands that the data fix may leave `op` without a derivative."""
         if op.name in _ENDS and not _is_polynomial(op):
             return self._may_be_critical(op)
         return self._may_reach_pole(op) and op.outputs[0] in self.absorbed
 
     def is_singular(self, op: Op) -> bool:
-        """Whether `op` may have no finite derivative although the whole function has one."""
+        """Returns whether `op` may have no finite derivative where the whole function has one."""
         if op.outputs[0] not in self.active or op.name not in _UNDERSTOOD - LOOKUPS:
             return False
         if self.is_singular_at_finite(op):
@@ -129,7 +125,9 @@ class Singularities:
             pairs = zip(op.inputs, op.inputs[::-1], strict=True)
             operands = [var for var, other in pairs if other in self.active]
             operands = [var for var in operands if var not in _divisors(op)]
-        if op.name in _TAME | {"reduce_max", "reduce_min"} or self.infinite.isdisjoint(operands):
+        if op.name in _FINITE_SLOPES | {"reduce_max", "reduce_min"} or self.infinite.isdisjoint(
+            operands
+        ):
             return False
         return op.outputs[0] in self.absorbed or op.name in _BOUNDED | {"pow"}
 
@@ -139,7 +137,7 @@ def is_relu(op: Op) -> bool:
 
 
 def may_cancel(program: Program, op: Op) -> bool:
-    """Whether `op` may subtract a value from itself, as on the diagonal of `u[:, None] - u`."""
+    """Returns whether `op` may subtract a value from itself, as `u[:, None] - u` does."""
     if op.name != "sub":
         return False
     a, b = (program.producer.get(program.origin(var, *MOVES, *LOOKUPS)) for var in op.inputs)

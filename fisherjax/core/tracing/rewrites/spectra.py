@@ -51,16 +51,15 @@ def _terms(program: Program, values: Var) -> set[Var]:
             old, new = op.inputs[0].shape, op.outputs[0].shape
             is_alike = op.params["broadcast_dimensions"] == tuple(range(len(new)))[-len(old) :]
         else:
-            is_alike = op.name in _EACH and all(
-                v in terms or _is_level(program, v) for v in op.inputs
-            )
+            others = (var for var in op.inputs if var not in terms)
+            is_alike = op.name in _EACH and all(_is_level(program, var) for var in others)
         if is_alike:
             terms.add(op.outputs[0])
     return terms
 
 
 def _is_level(program: Program, var: Var) -> bool:
-    """Whether `var` is the same all along its last axis."""
+    """Returns whether `var` is the same all along its last axis."""
     if var.shape[-1:] in ((), (1,)):
         return True
     spread = program.made_by(var, "broadcast_in_dim")
@@ -96,7 +95,7 @@ def _trace(program: Program, eigh: Op, terms: set[Var], total: Op) -> Op:
     )
 
 
-def _run(eigh: Op, terms: Program, total: Op, A: Array, *operands: Any) -> list[Array]:
+def _run(eigh: Op, terms: Program, total: Op, A: Array, *operands: Array) -> list[Array]:
     is_product = total.name == "reduce_prod"
 
     def summand(values: Array) -> Array:
