@@ -16,9 +16,9 @@ from fisherjax.core.runtime.arrays import Array, PyTree, golden_shares, is_trace
 from fisherjax.core.runtime.devices import fetched, shards_of, take_rows
 from fisherjax.errors import DataError, listing, name_rows
 
-_SCANNED = 1 << 16  # numbers of a matrix
+_SCANNED, _SCANNED_ROWS = 1 << 16, 2048  # the most of a large matrix that is searched for an inf
 _CHEAP = 1 << 16  # numbers, which take less time than starting a program does
-_SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096
+_SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096  # for a rounded count of rows
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Data:
         return [self.leaves[i] for i in self.numeric]
 
     def holding(self, values: Sequence[Array]) -> "Data":
-        """With `values` for the numeric leaves."""
+        """Returns these data with `values` for the numeric leaves."""
         new = dict(zip(self.numeric, values, strict=True))
         return replace(self, leaves=tuple(new.get(i, leaf) for i, leaf in enumerate(self.leaves)))
 
     def arguments(self, values: Sequence[Array]) -> tuple[PyTree, ...]:
-        """The user's arguments, with `values` for the numeric leaves."""
+        """Returns the user's arguments, with `values` for the numeric leaves."""
         return self.treedef.unflatten(self.holding(values).leaves)
 
     def without_responses(self) -> "Data":
@@ -53,16 +53,15 @@ class Data:
         return Data(jax.tree_util.treedef_tuple(parts), *rest, 0)
 
     def count_rows(self, empty: bool = False) -> int:
-        """The length that all leaves share, which may be 0 only if `empty`."""
+        """Returns the length that all leaves share, which may be 0 only if `empty`."""
         lengths: dict[int, str] = {}
         for label, leaf in zip(self.labels, self.leaves, strict=True):
-            shape = leaf.shape
-            if not shape:
+            if not leaf.shape:
                 raise DataError(
                     f"{label} is a single value, but data need a leading axis of observations. "
                     "Pass an array with one entry for each row, or let the function close over it."
                 )
-            lengths.setdefault(shape[0], label)
+            lengths.setdefault(leaf.shape[0], label)
         if len(lengths) > 1:
             found = listing([f"{label} has {n:,}" for n, label in lengths.items()])
             raise DataError(
@@ -86,7 +85,7 @@ class Unreadable:
         self._label, self._column = label, column
 
     def tree_flatten(self) -> tuple[tuple[()], tuple[str, Unusable]]:
-        """No leaves, so that it can pass through a `jit` in the user's function."""
+        """Returns no leaves, so that it can pass through a `jit` in the user's function."""
         return (), (self._label, self._column)
 
     @classmethod
@@ -111,7 +110,7 @@ for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()
 
 
 def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
-    """Gather `y` and `x`. The weights are only checked for their pandas index."""
+    """Returns `y` and `x` as `Data`. The weights are only checked for their pandas index."""
     given = {"y": y} if x is None else {"y": y, "x": x}
     require_one_index({**given, "weights": weights})
     trees = {root: as_arrays(tree) for root, tree in given.items()}
@@ -124,7 +123,7 @@ def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
     return Data(treedef, tuple(leaves), tuple(labels), len(jax.tree.leaves(trees["y"])))
 
 
-def _leaf(label: str, leaf: Any) -> Any:
+def _leaf(label: str, leaf: object) -> Array | Unreadable:
     if isinstance(leaf, Unusable):
         return Unreadable(label, leaf)
     if isinstance(leaf, np.ndarray | jax.Array):
@@ -138,7 +137,7 @@ def _leaf(label: str, leaf: Any) -> Any:
 
 
 def require_one_index(given: dict[str, PyTree]) -> None:
-    """Rows are matched by position, which is not what differing pandas indexes mean."""
+    """Refuses differing pandas indexes, since rows are matched by position and not by label."""
     is_pandas = (nw.dependencies.is_pandas_series, nw.dependencies.is_pandas_dataframe)
     leaves = jax.tree.leaves_with_path(given, is_leaf=_is_plain_list)
     indexes = [(path, leaf.index) for path, leaf in leaves if any(f(leaf) for f in is_pandas)]
@@ -157,7 +156,7 @@ def _is_plain_list(node: object) -> bool:
 
 
 def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
-    """One weight for each of `n` observations. Traced values are checked as they are used."""
+    """Returns one weight for each of `n` rows. Traced values are checked as they are used."""
     array = as_arrays(list(weights) if isinstance(weights, tuple) else weights)
     if isinstance(array, Unusable):
         raise DataError(f"{name} {array.reason}.", array.rows)
@@ -199,7 +198,7 @@ def rounded_count(n: int, work: float = 0) -> int:
 
 
 def may_hold_inf(array: Any, unread: bool) -> bool:
-    """Whether floats may be infinite. For values that cannot be read, returns `unread`.
+    """Returns whether floats may be infinite, or `unread` for values that cannot be read.
 
     Scanning a matrix would cost a third of a regression's time, so only some rows of a large one
     are read. An inf that is missed can only lead to a refusal.
@@ -208,7 +207,8 @@ def may_hold_inf(array: Any, unread: bool) -> bool:
     if not (isinstance(array, np.ndarray) or (is_at_hand and array.is_fully_addressable)):
         return unread
     if (columns := math.prod(array.shape[1:])) > 1 and array.size > _SCANNED:
-        array = take_rows(array, scattered(int(np.clip(_SCANNED // columns, 1, 2048)), len(array)))
+        count = int(np.clip(_SCANNED // columns, 1, _SCANNED_ROWS))
+        array = take_rows(array, scattered(count, len(array)))
     return bool(np.isinf(np.asarray(array)).any())
 
 
@@ -217,5 +217,5 @@ def first_rows(tree: PyTree, n: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if len(leaf) == n else on_host(leaf)[:n], tree)
 
 
-def valid_weights(weights: Any) -> Any:
+def valid_weights(weights: Array) -> Any:
     return (weights >= 0) & (weights < np.inf)

@@ -26,7 +26,7 @@ class Unusable:
 
 
 def leaf_name(path: tuple[Any, ...], root: str) -> str:
-    """`layer.w` or `layers[0]`, starting with `root` when the path starts with no name."""
+    """Returns `layer.w` or `layers[0]`, starting with `root` if the path starts with no name."""
     name = ""
     for entry in path:
         key = next(getattr(entry, a) for a in ("key", "name", "idx") if hasattr(entry, a))
@@ -35,7 +35,7 @@ def leaf_name(path: tuple[Any, ...], root: str) -> str:
 
 
 def as_arrays(tree: PyTree, *, numbers_only: bool = False) -> PyTree:
-    """The pytree with every kind of array as NumPy or JAX, and data frames as dicts of columns.
+    """Returns `tree` with every kind of array as NumPy or JAX, and data frames as dicts of columns.
 
     Numbers keep their type, and are copied only if they must be. Arrays and lists of anything else
     become `Unusable`, or with `numbers_only` are left alone, as all other leaves are.
@@ -50,7 +50,7 @@ def as_arrays(tree: PyTree, *, numbers_only: bool = False) -> PyTree:
 
 
 def _list_shape(node: object, entries: Any) -> tuple[int, ...] | None:
-    """The shape of a rectangular nest of lists of scalars, or None for anything else."""
+    """Returns the shape of a rectangular nest of lists of scalars, or None for anything else."""
     if type(node) is not list:
         return None
     if all(issubclass(kind, entries) for kind in set(map(type, node))):
@@ -113,7 +113,7 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
 
 
 def _numbers(array: np.ndarray) -> Any:
-    """`array` in a type that JAX accepts, with NaN for what is missing."""
+    """Returns `array` in a type that JAX accepts, with NaN for what is missing."""
     if array.dtype.names:
         return OrderedDict((name, _numbers(array[name])) for name in array.dtype.names)
     if array.dtype == object:
@@ -125,15 +125,12 @@ def _numbers(array: np.ndarray) -> Any:
         if all(issubclass(t, Number | np.bool_ | Decimal | None) for t in kinds):
             array = np.array(array.tolist())
             array = array.astype(float) if array.dtype == object else array
-    if array.dtype.kind == "m" or not (
-        jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
-    ):
+    is_numeric = jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool
+    if not is_numeric or array.dtype.kind == "m":  # NumPy counts a duration as an integer
         length = len(array) if array.ndim else 1
         return Unusable(f"holds {array.dtype} values: encode them as numbers", length)
     if np.ma.is_masked(array):
         array = np.where(np.ma.getmaskarray(array), np.nan, np.asarray(array))
-    too_wide = array.dtype == np.longdouble or (
-        array.dtype == np.uint64 and array.max(initial=0) >= 2**63
-    )
-    native = float if too_wide else array.dtype.newbyteorder("=")
-    return np.asarray(array, dtype=native)
+    is_huge = array.dtype == np.uint64 and array.max(initial=0) >= 2**63
+    is_too_wide = is_huge or array.dtype == np.longdouble
+    return np.asarray(array, dtype=float if is_too_wide else array.dtype.newbyteorder("="))

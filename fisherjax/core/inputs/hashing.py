@@ -3,37 +3,36 @@
 Numbers are rounded to single precision first, so that their type and last digits do not count.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.runtime.arrays import Array, is_traced, namespace
 
 _BLOCK = 1 << 15  # numbers that are hashed at once, in the cache
-_ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)
+_ROUNDINGS, _SCATTER = 64, 1e-6  # a sum's error: in epsilons for each row, and for the root of n
+_ODD = np.uint32(0x9E3779B1), np.uint32(0x85EBCA6B)  # multipliers that spread the bits
 
 
-def _mixed(bits: Any) -> Any:
+def _mixed(bits: Array) -> Array:
     bits = (bits ^ (bits >> 16)) * _ODD[0]
     return (bits ^ (bits >> 15)) * _ODD[1]
 
 
-def _hashed(values: Array) -> Any:
+def _hashed(values: Array) -> Array:
     """Returns 32 bits for each number."""
     if values.dtype.kind == "c":
         return _mixed(_hashed(values.real)) + _hashed(values.imag)
     with np.errstate(over="ignore"):
         rounded = values.astype(np.float32)
     # Adding 0 would make -0 into 0, but XLA drops it.
-    rounded = (
-        namespace(values).where(rounded == 0, 0, rounded) if is_traced(values) else rounded + 0
-    )
+    rounded = jnp.where(rounded == 0, 0, rounded) if is_traced(values) else rounded + 0
     return _mixed(rounded.view(np.uint32) + _ODD[1])
 
 
-def _total(bits: Any, weights: Any) -> Any:
+def _total(bits: Array, weights: Array | None) -> Any:
     """Returns the weighted sum over rows of numbers between -1 and 1."""
     signed = bits.view(np.int32).reshape(len(bits), -1)
     if weights is None:
@@ -41,11 +40,11 @@ def _total(bits: Any, weights: Any) -> Any:
     return (weights * signed.sum(axis=1, dtype=float)).sum() / 2**31
 
 
-def _in_blocks(f: Any, leaves: Sequence[Array], weights: Any) -> Any:
+def _in_blocks(f: Callable[..., Any], leaves: Sequence[Array], weights: Array | None) -> Any:
     """Returns the sum of `f(first, leaves, weights)` over runs of rows."""
     n = len(leaves[0])
     if is_traced((leaves, weights)):
-        return f(0, list(map(jax.numpy.asarray, leaves)), weights)
+        return f(0, list(map(jnp.asarray, leaves)), weights)
     size = max(1, _BLOCK * n // max(1, *(leaf.size for leaf in leaves)))
     runs = (slice(first, first + size) for first in range(0, n, size))
     return sum(
@@ -54,13 +53,13 @@ def _in_blocks(f: Any, leaves: Sequence[Array], weights: Any) -> Any:
     )
 
 
-def fingerprint(leaf: Array, weights: Any, first: int = 0) -> Any:
+def fingerprint(leaf: Array, weights: Array | None, first: int = 0) -> Any:
     """Returns two sums over the entries of `leaf`. Only the second depends on their order.
 
     `first` is the place of its first row in the data.
     """
 
-    def sums(start: int, leaves: list[Any], weights: Any) -> Any:
+    def sums(start: int, leaves: list[Array], weights: Array | None) -> Any:
         bits = _hashed(leaves[0])
         before = np.uint32((first + start) * (bits.size // len(bits)) % 2**32)
         places = namespace(bits).arange(bits.size, dtype=np.uint32).reshape(bits.shape) + before
@@ -70,11 +69,11 @@ def fingerprint(leaf: Array, weights: Any, first: int = 0) -> Any:
     return _in_blocks(sums, [leaf], weights)
 
 
-def pairing(leaves: Sequence[np.ndarray], weights: Any) -> float:
+def pairing(leaves: Sequence[np.ndarray], weights: Array | None) -> float:
     """Returns a sum that ignores the order of the rows, but not which values share a row."""
 
-    def total(_: int, parts: list[Any], weights: Any) -> Any:
-        row = np.zeros(len(parts[0]), np.uint32)
+    def total(_: int, parts: list[Array], weights: Array | None) -> Any:
+        row: Array = np.zeros(len(parts[0]), np.uint32)
         for part in parts:
             bits = _hashed(part).reshape(len(part), -1)
             if bits.shape[1] > 1:
@@ -86,6 +85,6 @@ def pairing(leaves: Sequence[np.ndarray], weights: Any) -> float:
 
 
 def differ(a: Any, b: Any, count: Any) -> Any:
-    """Whether two such sums, over rows of total weight `count`, are further apart than rounding."""
+    """Returns whether two such sums, over rows of total weight `count`, differ beyond rounding."""
     eps = max(np.finfo(np.result_type(getattr(v, "dtype", float))).eps for v in (a, b))
-    return abs(a - b) > 64 * eps * count + 1e-6 * count**0.5
+    return abs(a - b) > _ROUNDINGS * eps * count + _SCATTER * count**0.5

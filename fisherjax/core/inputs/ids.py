@@ -10,24 +10,23 @@ import numpy as np
 from fisherjax.core.runtime.arrays import Array, is_traced, on_host
 from fisherjax.errors import DataError, name_rows
 
-_MISSING = "NAType", "MaskedConstant"
+_MISSING = "NAType", "MaskedConstant"  # the types of pandas' and NumPy's missing values
 
 
 def read_labels(ids: Any, kept: Array) -> Array:
-    """One for each row. Those that are not `kept` may have any, or none."""
-    if nw.dependencies.get_pyarrow() and isinstance(ids, nw.dependencies.get_pyarrow().Array):
-        ids = nw.dependencies.get_pyarrow().chunked_array([ids])
+    """Returns one id for each row. A row that is not `kept` may have any, or none."""
+    if (pa := nw.dependencies.get_pyarrow()) and isinstance(ids, pa.Array):
+        ids = pa.chunked_array([ids])
     series = nw.from_native(ids, series_only=True, pass_through=True)
     is_series = isinstance(series, nw.Series)
     if is_traced(ids):
         labels: Any = jnp.asarray(ids)
     elif isinstance(ids, list):
         labels = np.asarray(ids, object)
+    elif is_series:  # a null would round integers to floats
+        labels = on_host((series.fill_null(0) if series.dtype.is_integer() else series).to_numpy())
     else:
-        whole = is_series and series.dtype.is_integer()  # a null would round them to floats
-        labels = on_host(
-            (series.fill_null(0) if whole else series).to_numpy() if is_series else ids
-        )
+        labels = on_host(ids)
     if np.shape(labels) != kept.shape:
         raise DataError(
             f"cluster needs one id for each of the {len(kept):,} rows, but got shape "
@@ -49,22 +48,17 @@ def read_labels(ids: Any, kept: Array) -> Array:
 
 
 def read_ways(ids: Any, kept: np.ndarray) -> list[np.ndarray]:
-    """The `cluster` of a batch: one column, or a tuple or dict of them."""
+    """Returns the columns of a batch's `cluster`, which is one, or a tuple or dict of them."""
     if ids is None or (isinstance(ids, tuple | Mapping) and not ids):
         raise DataError("It has no cluster. Give each batch one, with an id for every row.")
-    ways = (
-        [ids[key] for key in sorted(ids)]
-        if isinstance(ids, Mapping)
-        else ids
-        if isinstance(ids, tuple)
-        else [ids]
-    )
+    if isinstance(ids, Mapping):
+        ids = tuple(ids[key] for key in sorted(ids))
+    ways = ids if isinstance(ids, tuple) else [ids]
     labels = (np.asarray(read_labels(way, kept)) for way in ways)
     return [way.astype(np.int64) if way.dtype.kind in "iu" else way for way in labels]
 
 
 def kind_of(labels: np.ndarray) -> str:
-    """Ids of two kinds may differ though they name one group, as 7 and "7" do."""
-    return (
-        str(labels.dtype) if labels.dtype.kind in "fMm" else type(labels[:1].tolist()[0]).__name__
-    )
+    """Returns the type of the ids. Those of two types may name one group, as 7 and "7" do."""
+    has_precision = labels.dtype.kind in "fMm"
+    return str(labels.dtype) if has_precision else type(labels[:1].tolist()[0]).__name__

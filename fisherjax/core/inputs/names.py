@@ -13,7 +13,7 @@ from fisherjax.errors import ParameterError, listing
 
 
 def entries(wanted: str, names: Sequence[str]) -> list[int]:
-    """Where `wanted` stands in `names`. `beta` means all of its entries."""
+    """Returns where `wanted` stands in `names`. `beta` means all of its entries."""
     if not isinstance(wanted, str):
         raise ParameterError(f"Name parameters by strings such as {names[0]!r}, not {wanted!r}.")
     if wanted in names:
@@ -23,27 +23,25 @@ def entries(wanted: str, names: Sequence[str]) -> list[int]:
 
 
 def selected(wanted: str | Iterable[str], names: Sequence[str]) -> np.ndarray:
-    """Where one or more names stand, each once."""
+    """Returns where one or more names stand, each once."""
     if isinstance(wanted, Mapping) or not isinstance(wanted, Iterable):
         raise ParameterError(f"Pass a list of names such as [{names[0]!r}], not {wanted!r}.")
     exact = {name: [i] for i, name in enumerate(names)}
-    found = (
-        exact.get(name) or entries(name, names)
-        for name in ([wanted] if isinstance(wanted, str) else wanted)
-    )
+    listed = [wanted] if isinstance(wanted, str) else wanted
+    found = (exact.get(name) or entries(name, names) for name in listed)
     index = list(dict.fromkeys(i for each in found for i in each))
     return np.array(sorted(index) if isinstance(wanted, Set) else index, int)
 
 
 def stem(name: str) -> str:
-    """`layer.w`, for `layer.w[0,1]`."""
+    """Returns `layer.w` for `layer.w[0,1]`."""
     return name.rpartition("[")[0] if name.endswith("]") else name
 
 
 def by_name(
     role: str, values: Any, names: Sequence[str], default: Array
 ) -> tuple[Array, np.ndarray]:
-    """`default`, with the entries that the mapping `values` names replaced, and which those are."""
+    """Returns `default` with the entries that `values` names replaced, and which those are."""
     if not hasattr(values, "items"):
         raise ParameterError(
             f"{role} must be a dict such as {{{names[0]!r}: 0.0}}, but got {values!r}."
@@ -77,7 +75,7 @@ def by_name(
 
 
 def positions(wanted: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """Where each of `wanted` stands in `names`."""
+    """Returns where each of `wanted` stands in `names`."""
     position = {name: i for i, name in enumerate(names)}
     for name in wanted:
         if name not in position:
