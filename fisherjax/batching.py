@@ -16,13 +16,13 @@ from fisherjax.core.inputs.frames import Unusable, as_arrays
 from fisherjax.core.runtime.arrays import PyTree, aligned, inside_jit, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import cores, in_thread, lane_devices, on_cpu, require_room
-from fisherjax.core.runtime.internals import evaluate
+from fisherjax.core.runtime.internals import evaluate, is_from_callback
 from fisherjax.core.runtime.precision import require_fitting
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.jaxprs.equations import has_foreign_rules, largest_value, opened
 from fisherjax.core.tracing.jaxprs.fingerprints import structure
-from fisherjax.errors import DataError, ModelError, is_from_callback, listing
+from fisherjax.errors import DataError, ModelError, listing
 
 _CACHED = 1 << 17  # numbers in the largest value of a group of items
 _STEPS = 16  # groups in one dispatch

@@ -116,11 +116,6 @@ def name_rows(rows: np.ndarray, noun: str = "row") -> str:
     return f"{noun}{'s' if len(rows) > 1 else ''} {listing(rows)}"
 
 
-def is_from_callback(error: Exception) -> bool:
-    """Whether `error` is a solver's way to say, from compiled code, that it gave up."""
-    return "callback" in str(error).lower()
-
-
 def is_own_assertion(error: Exception) -> bool:
     """Whether `error` is a failed `assert` of this package, which no handler may hide."""
     last = traceback.extract_tb(error.__traceback__)[-1]

@@ -115,3 +115,18 @@ def test_an_excluded_jaxlib_is_refused_on_a_cpu_only(version, monkeypatch):
         fj.observed(lambda p, y: -((y - p) ** 2), 0.0, ONES)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     assert fj.Fisher([[4.0]], ["a"]).stderr() == {"a": 0.5}
+
+
+def test_an_error_inside_a_callback_is_told_from_others():
+    def give_up(v):
+        raise RuntimeError("No solution.")
+
+    def call(v):
+        return jax.pure_callback(give_up, jax.ShapeDtypeStruct((), float), v)
+
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as at_run_time:
+        jax.jit(call)(1.0).block_until_ready()
+    with pytest.raises(ValueError, match="callbacks do not support") as in_the_trace:
+        jax.grad(call)(1.0)
+    assert internals.is_from_callback(at_run_time.value)
+    assert not internals.is_from_callback(in_the_trace.value)

@@ -8,9 +8,10 @@ import numpy as np
 
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.internals import is_from_callback
 from fisherjax.design.draws import Draws
 from fisherjax.design.spaces import BoxSpace, Space
-from fisherjax.errors import DesignError, FisherError, ModelError, is_from_callback
+from fisherjax.errors import DesignError, FisherError, ModelError
 from fisherjax.information.expectation.choice import expectation_of
 from fisherjax.information.expected import expected
 from fisherjax.information.given import gather

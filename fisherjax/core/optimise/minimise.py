@@ -20,8 +20,8 @@ from fisherjax.core.runtime.arrays import Array, is_traced, namespace
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import either, in_groups, loop, when
 from fisherjax.core.runtime.devices import on_cpu
+from fisherjax.core.runtime.internals import is_from_callback
 from fisherjax.core.runtime.precision import with_full_products
-from fisherjax.errors import is_from_callback
 
 _CACHED = 1 << 19  # numbers in a group of a batch
 _AGREEING = 2  # further starts that end at the same value, after which no more are tried

@@ -80,3 +80,8 @@ def callers(eqn: Any) -> Iterator[tuple[str, Path]]:
 def is_mathematics(file: Path) -> bool:
     """Whether it is JAX's, but not a transformation or control flow, which wrap users' code."""
     return SOURCE in file.parent.parents and file.parent.name != "control_flow"
+
+
+def is_from_callback(error: Exception) -> bool:
+    """Whether `error` is a solver's way to say, from compiled code, that it gave up."""
+    return "callback error" in str(error).lower()

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.runtime.internals import RULED_BODY
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.primitives import COMPARISONS, ELEMENTWISE
@@ -134,8 +135,8 @@ def _run_on_entry(op: Op, rank: int, dtype: np.dtype) -> Callable[..., Sequence[
     ):
         shape, axes = params["shape"][rank:], shifted(*kept[rank:])
         f = partial(jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes)
-    elif "call_jaxpr" in params:  # a custom rule, which cannot be called for another shape
-        whole = repair(flatten(params["call_jaxpr"], dtype), Roles(), dtype)
+    elif RULED_BODY in params:  # a custom rule, which cannot be called for another shape
+        whole = repair(flatten(params[RULED_BODY], dtype), Roles(), dtype)
         body = for_one_entry(whole, rank, dtype)
         return guard(body, body.inputs)
     else:

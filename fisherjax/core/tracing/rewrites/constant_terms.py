@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.runtime.arrays import unequal_shares
+from fisherjax.core.runtime.internals import LOGSUMEXP
 from fisherjax.core.tracing.primitives import INCOMPLETE, LOOKUPS, MOVES
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.reversal import without_derivative
@@ -42,7 +43,7 @@ def hold_constant_terms(
     if not (singular := set(filter(found.is_singular, program.ops))):
         return program
     writer = _Writer(program, found, set(data))
-    special = {"dot_general": writer.hold_product, "logsumexp_impl": writer.hold_log_sum}
+    special = {"dot_general": writer.hold_product, LOGSUMEXP: writer.hold_log_sum}
     for op in program.ops:
         if op in singular:
             special.get(op.name, writer.hold_around)(op)
@@ -140,7 +141,7 @@ class _Writer:
             return self._rearranged(op, result)
         if op.name == "dot_general":
             return self._product(op)
-        if op.name == "logsumexp_impl":
+        if op.name == LOGSUMEXP:
             logs = self._entrywise("arithmetic", jnp.log, self._moving(op.inputs[0]))
             (raw,) = self._rerun(op, logs, *op.inputs[1:])
             return self._entrywise("pinned", jnp.isneginf, raw)

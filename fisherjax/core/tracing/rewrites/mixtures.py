@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fisherjax.core.runtime.internals import LOGSUMEXP, RULED_BODY
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.primitives import SPREADS
@@ -25,8 +26,8 @@ def with_zero_weights(program: Program, dtype: np.dtype) -> Program:
     def restored(op: Op) -> Op:
         if op.name == "mul" and (operands := _masked_term(program, op)):
             return Op("weighted_exp", _term, operands, op.outputs)
-        if op.name == "logsumexp_impl" and len(op.inputs) > 1:
-            body = flatten(op.params["call_jaxpr"], dtype)
+        if op.name == LOGSUMEXP and len(op.inputs) > 1:
+            body = flatten(op.params[RULED_BODY], dtype)
             weighted = with_zero_weights(body, dtype)
             return op if weighted.ops == body.ops else replace(op, run=weighted)
         return op

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy import special
 
+from fisherjax.core.runtime.internals import I0
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.rewrites import incomplete
 from fisherjax.core.tracing.rewrites.series import polynomial, stirling
@@ -115,8 +116,7 @@ RULES: dict[str, Rule] = {
     "erf": _with_rule(special.erf, _bell(2 / math.sqrt(math.pi), 1)),
     "erfc": _with_rule(special.erfc, _bell(-2 / math.sqrt(math.pi), 1)),
     "ndtr": _with_rule(special.ndtr, _bell(1 / math.sqrt(2 * math.pi), 1 / 2)),
-    "i0_impl": _i0,
-    "i1_impl": _i1,
+    I0: _i0,
     "i1": _i1,
     "bessel_i0e": _i0e,
     "bessel_i1e": _i1e,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fisherjax.core.runtime.internals import LOGSUMEXP
 from fisherjax.core.tracing.primitives import ELEMENTWISE, INCOMPLETE, LOOKUPS, MOVES, POLES, SUMS
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.ranges import range_of
@@ -16,7 +17,7 @@ _BOUNDED = {"logistic", "tanh", "erf", "erfc", "ndtr", "atan", "atan2", "softmax
 _DECAYING = {"exp", "exp2", "logistic", "erfc", "ndtr"}  # which reach 0 only at infinity
 # These give a finite result for some infinite operand.
 _ABSORBING = _BOUNDED | CHOICES - {"select_n"} | {
-    *("exp", "exp2", "expm1", "log_ndtr", "logsumexp_impl", "reduce_max", "reduce_min"),
+    *("exp", "exp2", "expm1", "log_ndtr", LOGSUMEXP, "reduce_max", "reduce_min"),
     *("rsqrt", "pow", "xlogy", "xlog1py"),
 }  # fmt: skip
 # And these have derivatives that stay finite there.
@@ -38,7 +39,7 @@ _ENDS = {
 }
 CRITICAL_VALUES = _POLES | _ENDS
 _UNDERSTOOD = ELEMENTWISE | MOVES | LOOKUPS | SUMS | {
-    *("dot_general", "reduce_max", "reduce_min", "logsumexp_impl"),
+    *("dot_general", "reduce_max", "reduce_min", LOGSUMEXP),
 }  # fmt: skip
 
 
@@ -76,7 +77,7 @@ class Singularities:
     def _follow(self, program: Program, op: Op) -> None:
         """Adds the results of `op` to the sets that they belong in."""
         operands = [var for var in op.inputs if var.dtype != bool]
-        may_be_empty = op.name == "logsumexp_impl" and len(operands) < len(op.inputs)  # `where=`
+        may_be_empty = op.name == LOGSUMEXP and len(operands) < len(op.inputs)  # `where=`
         meets_infinity = may_be_empty or not self.infinite.isdisjoint(operands)
         if (meets_infinity and op.name not in _BOUNDED) or self._may_reach_pole(op):
             self.infinite.update(var for var in op.outputs if var.inexact)
@@ -120,7 +121,7 @@ class Singularities:
             return False
         if self.is_singular_at_finite(op):
             return True
-        operands = list(op.outputs if op.name == "logsumexp_impl" else op.inputs)
+        operands = list(op.outputs if op.name == LOGSUMEXP else op.inputs)
         if op.name in ("mul", "dot_general", "div"):  # each is the slope in the other
             pairs = zip(op.inputs, op.inputs[::-1], strict=True)
             operands = [var for var, other in pairs if other in self.active]
