@@ -165,7 +165,7 @@ def as_kiefer(
 ) -> Kiefer | None:
     """None for any other criterion. `F` has the names, and the values of each draw."""
     J: Any
-    if isinstance(criterion, criteria.Subset | criteria.Variance):
+    if isinstance(criterion, criteria.Marginal | criteria.Variance):
         power, J = int(isinstance(criterion, criteria.Variance)) * 1.0, criterion.jacobian(F)
     elif found := [t for f, t in _POWERS if f is criterion]:
         power, J = found[0], np.eye(len(F.names))
