@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fisherjax.core.inputs.data import read, read_weights
 from fisherjax.core.inputs.names import selected
@@ -25,28 +26,28 @@ from fisherjax.matrix.delta import jacobian_at, undetermined
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.calling import attempt
 
-type Criterion = Callable[[Fisher], Any]
+type Criterion = Callable[[Fisher], ArrayLike]
 
 
 @lenient
 def D(F: Fisher) -> jax.Array:
     """-log det F: the volume of the confidence ellipsoid."""
     inverse = _inverse(F)
-    return _unless(inverse.undetermined, np.inf, -log_determinant(on_host(F.matrix), inverse))
+    return _or_limit(inverse.undetermined, np.inf, -log_determinant(on_host(F.matrix), inverse))
 
 
 @lenient
 def A(F: Fisher) -> jax.Array:
     """trace F⁻¹: the sum of the variances."""
     inverse = _inverse(F)
-    return _unless(inverse.undetermined, np.inf, diagonal(inverse.generalised).sum(axis=-1))
+    return _or_limit(inverse.undetermined, np.inf, diagonal(inverse.generalised).sum(axis=-1))
 
 
 @lenient
 def E(F: Fisher) -> jax.Array:
     """Minus the least eigenvalue of F. Where that is repeated, the gradient is a subgradient."""
     inverse = _inverse(F)
-    return _unless(inverse.undetermined, 0, -_least_eigenvalue(inverse))
+    return _or_limit(inverse.undetermined, 0, -_least_eigenvalue(inverse))
 
 
 @jit_if_traced()
@@ -89,7 +90,7 @@ class Variance:
     def __call__(self, F: Fisher) -> jax.Array:
         inverse, J = _inverse(F), self.jacobian(F)
         total = ((J @ inverse.generalised) * J).sum(axis=(-2, -1))
-        return _unless(undetermined(J, inverse), np.inf, total)
+        return _or_limit(undetermined(J, inverse), np.inf, total)
 
     def jacobian(self, F: Fisher) -> Array:
         return jacobian_at(self.fn, F._at).jacobian
@@ -139,7 +140,7 @@ def I(fn: Callable[[PyTree, PyTree], PyTree], xs: PyTree, weights: Any = None) -
     return Variance(predictions)
 
 
-def _fisher(F: Any) -> Fisher:
+def _fisher(F: object) -> Fisher:
     if not isinstance(F, Fisher):
         raise DesignError(
             f"A criterion takes a Fisher, not a {type(F).__name__}. Pass the result of "
@@ -149,17 +150,16 @@ def _fisher(F: Any) -> Fisher:
 
 
 def _inverse(F: Fisher) -> Inverse:
-    """Without the warning for a singular matrix, whose loss says so."""
+    """Returns the inverse without the warning for a singular matrix, whose loss says so."""
     return _fisher(F)._record.inverse()
 
 
 @jit_if_traced(1)
-def _unless(unknown: Any, limit: float, loss: Array) -> jax.Array:
-    """A zero gradient at the `limit` would look like an optimum."""
-    unknown = unknown.any(axis=-1) & (loss == loss)
-    return jax.device_put(
-        (_traced_limit if is_traced((unknown, loss)) else _limit)(limit, unknown, loss)
-    )
+def _or_limit(unknown: Array, limit: float, loss: Array) -> jax.Array:
+    """Returns `loss`, or `limit` with a NaN gradient, since one of 0 would look like an optimum."""
+    unknown = unknown.any(axis=-1) & (loss == loss)  # a loss of NaN stays NaN
+    select = _traced_limit if is_traced((unknown, loss)) else _limit
+    return jax.device_put(select(limit, unknown, loss))
 
 
 def _limit(limit: float, unknown: Array, loss: Array) -> Array:

@@ -15,7 +15,7 @@ from fisherjax.errors import DesignError, ParameterError, listing
 
 @dataclass(frozen=True, eq=False)
 class Draws:
-    """From `average` or `worst_case`."""
+    """Draws of the parameters, from `average` or `worst_case`."""
 
     thetas: np.ndarray  # (draws, p)
     layout: Layout
@@ -55,11 +55,11 @@ def worst_case(draws: PyTree) -> Draws:
 def as_draws(params: PyTree) -> Draws:
     if isinstance(params, Draws):
         return params
-    theta, layout = ravel(_plain(params), working_dtype(None))
+    theta, layout = ravel(_untraced(params), working_dtype(None))
     return Draws(np.asarray(theta)[None], layout, np.ones(1), single=True)
 
 
-def _plain(params: PyTree) -> PyTree:
+def _untraced(params: PyTree) -> PyTree:
     if is_traced(params):
         raise DesignError(
             "The search for a design runs outside jit, vmap and grad. Inside them, use a loss such "
@@ -69,10 +69,9 @@ def _plain(params: PyTree) -> PyTree:
 
 
 def _stacked(draws: PyTree) -> tuple[np.ndarray, Layout]:
-    flat, whole = ravel(_plain(as_arrays(draws, numbers_only=True)), working_dtype(None))
-    shapes = {
-        label: s for label, s in zip(whole.labels, whole.shapes, strict=True) if s is not None
-    }
+    flat, whole = ravel(_untraced(as_arrays(draws, numbers_only=True)), working_dtype(None))
+    pairs = zip(whole.labels, whole.shapes, strict=True)
+    shapes = {label: shape for label, shape in pairs if shape is not None}
     if len({shape[:1] for shape in shapes.values()}) > 1 or () in shapes.values():
         raise ParameterError(
             "Every array needs the same number of draws on its leading axis, but the shapes are "

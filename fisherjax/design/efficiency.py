@@ -9,8 +9,10 @@ from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.design.result import Design
 from fisherjax.design.source import as_source
-from fisherjax.design.spaces import Candidates, as_space
+from fisherjax.design.spaces import Candidates, Space, as_space
 from fisherjax.errors import DesignError, listing
+
+_LOG_SHARES = 20  # the log of an efficiency is sought this far to either side of 0
 
 
 @lenient
@@ -43,10 +45,8 @@ def efficiency(
         )
     study, objective = judge._study, judge._study.objective
     with np.errstate(all="ignore"):
-        M, other = (
-            _information(judge, design, weights),
-            _information(judge, reference, reference_weights),
-        )
+        M = _information(judge, design, weights)
+        other = _information(judge, reference, reference_weights)
         value, target = objective.exactly(M), objective.exactly(other)
         if target == -np.inf:
             raise DesignError("The reference does not determine what the criterion is about.")
@@ -56,15 +56,19 @@ def efficiency(
 
         def gap(log_share: float) -> float:
             M = study.base + np.exp(log_share) * (other - study.base)
-            return max(objective.exactly(M) - value, -1e300)
+            return max(objective.exactly(M) - value, -1e300)  # brentq needs finite values
 
-        if gap(-20) >= 0 and gap(0) > 0:
+        if gap(-_LOG_SHARES) >= 0 and gap(0) > 0:
             return 0.0
-        if not gap(-20) < 0 < gap(20):
+        if not gap(-_LOG_SHARES) < 0 < gap(_LOG_SHARES):
             raise DesignError(
                 "Under this criterion, no multiple of the reference equals the design."
             )
-        return float(np.exp(brentq(gap, -20, 20)))
+        return float(np.exp(brentq(gap, -_LOG_SHARES, _LOG_SHARES)))
+
+
+def _row_shapes(space: Space) -> set[tuple[str, tuple[int, ...]]]:
+    return set(zip(space.data.labels, (v.shape[1:] for v in space.data.leaves), strict=True))
 
 
 def _information(judge: Design, design: Design | PyTree, weights: Any) -> np.ndarray:
@@ -74,10 +78,7 @@ def _information(judge: Design, design: Design | PyTree, weights: Any) -> np.nda
     space = as_space(design)
     if not isinstance(space, Candidates):
         raise DesignError("A box is not a design. Pass points shaped like x.")
-    found, wanted = (
-        {*zip(each.data.labels, (v.shape[1:] for v in each.data.leaves), strict=True)}
-        for each in (space, own.space)
-    )
+    found, wanted = _row_shapes(space), _row_shapes(own.space)
     if odd := [f"{label} {shape}" for label, shape in found - wanted if label in dict(wanted)]:
         raise DesignError(
             f"A row of these points has {listing(odd)}, unlike one of the space. Pass points "

@@ -10,20 +10,14 @@ import numpy as np
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.core.runtime.settings import lenient
-from fisherjax.design.approximate.search import (
-    TIGHT,
-    Certificate,
-    Report,
-    approximate,
-    own_certificate,
-)
+from fisherjax.design.approximate.search import Certificate, Report, approximate
 from fisherjax.design.constraints.constraint import as_constraint
 from fisherjax.design.constraints.starts import feasible_designs, reachable
 from fisherjax.design.criteria import Criterion, D
 from fisherjax.design.draws import as_draws
 from fisherjax.design.exact.exchange import Exchanger
 from fisherjax.design.exact.rounding import require_runs
-from fisherjax.design.exact.search import MANY, exact, require_enough, too_few
+from fisherjax.design.exact.search import exact, require_enough, too_few
 from fisherjax.design.result import Design, conclude
 from fisherjax.design.source import Source, as_source
 from fisherjax.design.spaces import BoxSpace, as_space
@@ -32,6 +26,9 @@ from fisherjax.errors import DesignError
 from fisherjax.information.expectation.monte_carlo.simulation import key_bits
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.models.model import ModelLike, as_model
+
+# The points, their weights or None for an exact design, and any proof of how good they are.
+type _Solution = tuple[np.ndarray, np.ndarray | None, Certificate | None]
 
 
 @lenient
@@ -91,10 +88,11 @@ def optimize(
         if runs is not None:
             require_enough(study)
 
-        def solve(study: Study, report: Report) -> tuple[Any, Any, Certificate | None]:
+        def solve(study: Study, report: Report) -> _Solution:
             if runs is None:
                 return approximate(study, report)
-            return _exact(Exchanger(study, condition, rng), starts, report)
+            points, certificate = exact(Exchanger(study, condition, rng), starts, report)
+            return points, None, certificate
 
         if source.draws.worst:
             study = _against_own_optima(study, solve, report)
@@ -104,12 +102,13 @@ def optimize(
         if condition is None:
             order = np.lexsort(points.T[::-1])
             points, weights = points[order], None if weights is None else weights[order]
-        return conclude(
-            study, condition.arranged(points) if condition else points, weights, certificate
-        )
+        else:
+            points = condition.arranged(points)
+        return conclude(study, points, weights, certificate)
 
 
 def _sample(source: Source) -> np.ndarray:
+    """Returns all candidates, or a grid of the box that is coarser where points cost more."""
     space, rowwise = source.space, source.rowwise
     if not isinstance(space, BoxSpace):
         return np.arange(len(space.columns[0]))[:, None]
@@ -118,23 +117,8 @@ def _sample(source: Source) -> np.ndarray:
     return space.grid(max(int(most / max(1, count / 16) ** 0.75), 20 * p, 100))
 
 
-def _exact(search: Exchanger, starts: list[np.ndarray], report: Report) -> tuple[Any, None, Any]:
-    study = search.study
-    confined = search.constraint is not None and isinstance(study.source.space, BoxSpace)
-    tight = study.runs > MANY and search.constraint is None
-    guide = approximate(study, report, TIGHT if tight else 1e-3, climbs=not confined)
-    points = exact(search, guide, starts, report)
-    if confined:  # the rest of the box is unseen
-        return points, None, None
-    return (
-        points,
-        None,
-        own_certificate(study, points) if search.is_unbeatable(points) else guide.certificate,
-    )
-
-
 def _redrawn(study: Study, certificate: Certificate | None) -> tuple[Study, Certificate | None]:
-    """A search profits from the noise of a simulation, so its result is judged on new draws."""
+    """Returns both on new draws of a simulation, since a search profits from its noise."""
     source = study.source.redrawn()
     study = replace(study, source=source, A=study.whitened(source.roots(study.points)))
     if certificate is None:
@@ -143,7 +127,7 @@ def _redrawn(study: Study, certificate: Certificate | None) -> tuple[Study, Cert
     return study, certificate._replace(sensitivity=d)
 
 
-def _against_own_optima(study: Study, solve: Callable[..., Any], report: Report) -> Study:
+def _against_own_optima(study: Study, solve: Callable[..., _Solution], report: Report) -> Study:
     if not study.objective.scales:
         raise DesignError(
             "The worst case compares efficiencies, so its criterion must change as a power or a "
@@ -157,7 +141,5 @@ def _against_own_optima(study: Study, solve: Callable[..., Any], report: Report)
         optima.append(own.objective.exactly(M))
     if not np.isfinite(optima).all():
         raise too_few(study, "were not determined by any design that was found")
-    weights = np.full(count, 1 / count)
-    return replace(
-        study, objective=replace(study.objective, weights=weights, optima=np.array(optima))
-    )
+    objective = replace(study.objective, weights=np.full(count, 1 / count), optima=np.array(optima))
+    return replace(study, objective=objective)

@@ -14,6 +14,9 @@ from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher
 from fisherjax.matrix.table import table
 
+_RIDGE, _SOFT = 1e-9, 1e-3  # which give a sensitivity to a design that is singular or at a corner
+_DISPROOF = 1e-4  # a design that passes the ceiling by this share shows that it is none
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Design:
@@ -60,13 +63,10 @@ class Design:
         # The rule gives every point a run, which one of almost no weight may not deserve.
         w, floors = self.weights, (0, min(0.5 / require_runs(runs), self.weights.max() / 2))
         with np.errstate(all="ignore"):
-            counts = max(
-                (apportion(w * (w > floor), runs) for floor in floors),
-                key=lambda counts: study.objective.exactly(study.information(A, counts / runs)),
-            )
-            return conclude(
-                study.times(runs), self._points.repeat(counts, 0), None, self._certificate
-            )
+            options = [apportion(w * (w > floor), runs) for floor in floors]
+            values = [study.objective.exactly(study.information(A, n / runs)) for n in options]
+            points = self._points.repeat(options[values.index(max(values))], 0)
+            return conclude(study.times(runs), points, None, self._certificate)
 
     def __repr__(self) -> str:
         space, runs = self._study.source.space, len(self.weights)
@@ -77,23 +77,19 @@ class Design:
             title = f"Exact design of {runs:,} run{'s' * (runs > 1)}"
         names, values = coordinates(space, points)
         columns = dict(zip(names[:12], values.T, strict=False))
-        rows = [
-            str(i) for i in (range(len(points)) if isinstance(space, BoxSpace) else points[:, 0])
-        ]
-        last = {"(runs)" if self._exact else "(weight)": counts}
-        first = "point" if isinstance(space, BoxSpace) else "candidate"
-        lines = [f"{title}, with loss {self.value:.8g}", table(rows, columns | last, first=first)]
-        return "\n".join([*lines, self._verdict()])
+        on_box = isinstance(space, BoxSpace)
+        rows = list(map(str, range(len(points)) if on_box else points[:, 0]))
+        columns["(runs)" if self._exact else "(weight)"] = counts
+        body = table(rows, columns, first="point" if on_box else "candidate")
+        return f"{title}, with loss {self.value:.8g}\n{body}\n{self._verdict()}"
 
     def _verdict(self) -> str:
         if self.efficiency_bound is None:
             return "There is no bound on its efficiency."
-        source = self._study.source
-        where = f"all {len(self._checked):,} candidates"
+        source, count = self._study.source, len(self._checked)
+        where = f"all {count:,} candidates"
         if isinstance(source.space, BoxSpace):
-            where = (
-                f"{len(self._checked):,} points of the box: a grid, and the peaks climbed from it"
-            )
+            where = f"{count:,} points of the box: a grid, and the peaks climbed from it"
         simulated = ", for the simulated information" * source.rowwise.simulated
         bound = np.floor(self.efficiency_bound * 1e6) / 1e6
         return f"Efficiency at least {bound:.6f}{simulated}, checked on {where}."
@@ -102,7 +98,7 @@ class Design:
 def conclude(
     study: Study, points: np.ndarray, weights: np.ndarray | None, certificate: Certificate | None
 ) -> Design:
-    """Without `weights`, the design is exact."""
+    """Returns the `Design` of these points, which without `weights` is exact."""
     objective, exact = study.objective, weights is None
     weights = np.ones(len(points)) if weights is None else weights
     distinct, index = np.unique(points, axis=0, return_inverse=True)
@@ -118,7 +114,7 @@ def conclude(
         top = max(d.max(), tangent.at(A).max())
         bound = _bound(study, certificate, top, value)
     if exact or certificate is None:
-        tangent = objective.tangent(study.information(A, totals / study.runs, 1e-9), 1e-3)[0]
+        tangent = objective.tangent(study.information(A, totals / study.runs, _RIDGE), _SOFT)[0]
         level = totals @ tangent.at(A) / study.runs
         d = tangent.at(study.A if checked is study.points else study.roots(checked))
     x, fisher = study.source.space.x(points), study.fisher(distinct, totals)
@@ -132,13 +128,13 @@ def conclude(
 
 
 def _bound(study: Study, certificate: Certificate, top: float, value: float) -> float | None:
-    """The equivalence theorem: ψ lies below its tangent, which is highest at a single point."""
+    """Returns the equivalence theorem's bound: ψ is below its tangent, highest at one point."""
     tangent, objective, noise = certificate.tangent, study.objective, study.whitening.noise
     if not objective.is_certifiable(study.base, study.A, *certificate[:3]):
         return None
     shared = tangent.of(study.base)  # what is in hand is the same for every design
     level, shortfall = certificate.level + shared, tangent.value - value
     reached = level * np.exp(-shortfall) if objective.scales else level - shortfall
-    if reached > (top + shared) * (1 + 1e-4) and not study.source.rowwise.simulated:
+    if reached > (top + shared) * (1 + _DISPROOF) and not study.source.rowwise.simulated:
         return None  # the design disproves the ceiling
     return float(np.clip(min((reached - shared) / top, 1) - noise, 0, 1))

@@ -18,7 +18,7 @@ from fisherjax.errors import DesignError, listing
 
 @dataclass(frozen=True, eq=False)
 class BoxSpace:
-    """From `box`."""
+    """The points between two ends, from `box`."""
 
     lo: np.ndarray
     hi: np.ndarray
@@ -44,12 +44,11 @@ class BoxSpace:
         return self.layout.holding(self.leaves(points))
 
     def describe(self, point: np.ndarray) -> str:
-        return listing(
-            [f"{name} = {v:.8g}" for name, v in zip(self.layout.names, point, strict=True)], 12
-        )
+        pairs = zip(self.layout.names, point, strict=True)
+        return listing([f"{name} = {value:.8g}" for name, value in pairs], 12)
 
     def draw(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
-        """Random points, with a share of their coordinates at and near the `anchors`."""
+        """Returns random points, with a share of their coordinates at and near the `anchors`."""
         size = (*shape, len(self.lo))
         anchor = np.choose(rng.integers(3, size=size), self.anchors)
         uniform, kind = self.lo + (self.hi - self.lo) * rng.random(size), rng.random(size)
@@ -66,13 +65,13 @@ class BoxSpace:
         return np.clip(points, self.lo, self.hi)
 
     def snapped(self, points: np.ndarray, share: float) -> np.ndarray:
-        """With each coordinate on an anchor, if it is within this share of the width of one."""
+        """Returns `points`, with each coordinate within `share` of the width of an anchor on it."""
         for anchor in self.anchors:
             points = np.where(abs(points - anchor) < share * self.width, anchor, points)
         return points
 
     def grid(self, most: int) -> np.ndarray:
-        """About `most` points that cover the box, the same ones every time."""
+        """Returns about `most` points that cover the box, the same ones every time."""
         d, rng = max(len(self.free), 1), np.random.default_rng(0)
         count = min(int(most ** (1 / d) + 1e-9), 2001 if d == 1 else 101)
         count -= count > 2 and count % 2 == 0  # so that the centre is a level
@@ -84,11 +83,8 @@ class BoxSpace:
         unit[:, self.free] = steps[:, : len(self.free)]
         parts = [(1 - unit) * self.lo + unit * self.hi]
         if d == 1:
-            decades = [
-                np.logspace(-9 if 0 in a[self.free] else -5, -1, count // 16 + 8)
-                for a in self.anchors
-            ]
-            for anchor, offsets in zip(self.anchors, decades, strict=True):
+            for anchor in self.anchors:
+                offsets = np.logspace(-9 if 0 in anchor[self.free] else -5, -1, count // 16 + 8)
                 parts.append(anchor + np.outer([0, *offsets, *-offsets], self.hi - self.lo))
         else:
             parts.append(self.draw(rng, most // 4))
@@ -110,7 +106,7 @@ class Candidates:
         return list(map(np.asarray, self.data.arrays))
 
     def x(self, points: np.ndarray) -> PyTree:
-        """A data frame stays one, with the columns that the model does not read."""
+        """Returns these rows. A data frame stays one, with the columns that no model reads."""
 
         def rows(leaf: Any) -> Any:
             frame = nw.from_native(leaf, pass_through=True)
@@ -149,26 +145,28 @@ def box(lo: PyTree, hi: PyTree) -> BoxSpace:
         ) from error
     if not sum(end.size for end in jax.tree.leaves(ends)):
         raise DesignError("The box has no coordinates. Pass ends such as box(0, 1).")
-    (lo, layout), (hi, _) = (
-        ravel(jax.tree.map(lambda end, i=i: end[i], ends), np.dtype(float), "x") for i in (0, 1)
-    )
+    lo, layout = ravel(jax.tree.map(lambda end: end[0], ends), np.dtype(float), "x")
+    hi, _ = ravel(jax.tree.map(lambda end: end[1], ends), np.dtype(float), "x")
     if len(bad := np.flatnonzero(~((lo <= hi) & np.isfinite(lo) & np.isfinite(hi)))):
-        raise DesignError(
-            "A box needs finite ends with lo <= hi, but "
-            f"{listing([f'{layout.names[i]} runs from {lo[i]:g} to {hi[i]:g}' for i in bad])}."
-        )
+        faults = [f"{layout.names[i]} runs from {lo[i]:g} to {hi[i]:g}" for i in bad]
+        raise DesignError(f"A box needs finite ends with lo <= hi, but {listing(faults)}.")
     return BoxSpace(np.asarray(lo), np.asarray(hi), layout)
 
 
 def coordinates(space: Space, points: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The names of the numbers in a row of x, and their values at these points."""
+    """Returns the names of the numbers in a row of x, and their values at these points."""
     leaves, labels = space.leaves(points), [space.data.labels[i] for i in space.data.numeric]
     layout = Layout(None, tuple(labels), tuple(leaf.shape[1:] for leaf in leaves), ())
     values = np.hstack([leaf.reshape(len(points), -1).real.astype(float) for leaf in leaves])
     return [name.removeprefix("x.") for name in layout.names], values
 
 
-def as_space(space: Any) -> Space:
+def equal_blocks(count: int, size: int) -> np.ndarray:
+    """Returns `range(count)` in rows of `size`. The last repeats its end, so one shape compiles."""
+    return np.minimum(np.arange(-(-count // size) * size), count - 1).reshape(-1, size)
+
+
+def as_space(space: BoxSpace | PyTree) -> Space:
     if isinstance(space, BoxSpace):
         return space
     if is_traced(space):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,12 @@ from fisherjax.design.objectives.custom import as_custom
 from fisherjax.design.objectives.kiefer import as_kiefer
 from fisherjax.design.objectives.objective import LogEfficiency, Tangent
 from fisherjax.design.source import Source
-from fisherjax.design.spaces import Candidates
+from fisherjax.design.spaces import BoxSpace, Candidates
 from fisherjax.design.whitening import Whitening, whiten
 from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher, assembled, evaluated_at
+
+TINY_RIDGE = 1e-14  # of the size of rounding error, so that a Cholesky factor exists
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,11 @@ class Study:
     def leverage(self) -> np.ndarray:
         return np.einsum("knrp,knrp->n", self.A, self.A) / len(self.A)
 
+    @property
+    def box(self) -> BoxSpace:
+        assert isinstance(self.source.space, BoxSpace)
+        return self.source.space
+
     def roots(self, points: np.ndarray) -> np.ndarray:
         if isinstance(self.source.space, Candidates):
             return self.A[:, points[:, 0]]
@@ -52,10 +58,12 @@ class Study:
         return _times(A, self.T)
 
     def slopes(self, points: np.ndarray, tangent: Tangent) -> np.ndarray | None:
-        """The gradient of the sensitivity at each point, or None if the model has none."""
+        """Returns the gradient of the sensitivity at each point, or None if the model has none."""
         return self.source.slopes(points, self.T @ tangent.U, tangent.shares)
 
-    def information(self, A: np.ndarray, weights: Any, ridge: float = 0) -> np.ndarray:
+    def information(
+        self, A: np.ndarray, weights: np.ndarray | float, ridge: float = 0
+    ) -> np.ndarray:
         rows = (A * np.sqrt(np.reshape(weights, (-1, 1, 1)))).reshape(len(A), -1, A.shape[-1])
         return rows.mT @ rows + self.base + ridge * self._largest
 
@@ -69,12 +77,12 @@ class Study:
         return replace(self, source=self.source.for_draw(k), objective=objective, **own)
 
     def times(self, n: int) -> "Study":
-        """With `n` times the runs and the information in hand. Whitened matrices stay the same."""
+        """Returns the study with `n` times the runs and `existing`. Whitened matrices stay."""
         objective, existing = self.objective.times(n), n * self.existing
         return replace(self, objective=objective, existing=existing, runs=n * self.runs)
 
     def fisher(self, points: np.ndarray, weights: np.ndarray) -> Fisher:
-        """Of this design, with the information in hand."""
+        """Returns the information of this design, plus that in hand."""
         draws = self.source.draws
         rows = self.source.roots(points) * np.sqrt(weights)[:, None, None]
         rows = rows.reshape(len(rows), -1, rows.shape[-1])
@@ -84,22 +92,22 @@ class Study:
 def bind(
     source: Source, points: np.ndarray, criterion: Criterion, existing: Fisher | None, runs: int
 ) -> Study:
-    """Refuses a model that the `points` cannot identify."""
+    """Returns the study of a space's `points`. It refuses a model that they cannot identify."""
     draws, (K, p) = source.draws, source.draws.thetas.shape
     prior = _in_hand(existing, draws)
-    names = len(prior.names)  # those of the model come first
-    matrix = np.broadcast_to(prior.matrix, (K, names, names))
+    size = len(prior.names)  # those of the model come first
+    matrix = np.broadcast_to(prior.matrix, (K, size, size))
     known = square_root(matrix, prior._rounding)
     source, A = source.checked(points)
-    if names > p:
-        A = np.pad(A, [(0, 0)] * 3 + [(0, names - p)])
+    if size > p:
+        A = np.pad(A, [(0, 0)] * 3 + [(0, size - p)])
     whitening = whiten(A, known / np.sqrt(runs))
     T, root = whitening.T, np.sqrt(runs)
     whitening = whitening._replace(
         T=T / root, R=whitening.R * root, log_volume=whitening.log_volume + np.log(runs)
     )
     known = known @ whitening.T
-    base = known.mT @ known + diagonal(whitening.null.mT @ whitening.null)[:, None] * np.eye(names)
+    base = known.mT @ known + diagonal(whitening.null.mT @ whitening.null)[:, None] * np.eye(size)
     arguments = criterion, prior, whitening, draws.weights
     objective = as_kiefer(*arguments) or as_custom(*arguments)
     return Study(source, objective, whitening, T[:, :p], base, points, _times(A, T), prior, runs)
@@ -115,7 +123,7 @@ def _evaluated(matrix: np.ndarray, draws: Draws) -> Fisher:
 
 
 def _in_hand(existing: Fisher | None, draws: Draws) -> Fisher:
-    """`existing`, over the names of the model and then its own."""
+    """Returns `existing`, over the names of the model and then its own."""
     K, p = draws.thetas.shape
     nothing = _evaluated(np.zeros((K, p, p)), draws)
     if existing is None:

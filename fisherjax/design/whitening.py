@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisherjax.core.linalg.inverse import diagonal, invert, null_combinations
+from fisherjax.core.linalg.inverse import diagonal, invert
 from fisherjax.errors import DesignError, listing
+from fisherjax.matrix.defects import directions
 from fisherjax.matrix.table import combination
 
 _RANK = 1e-10  # the least singular value of roots with unit columns, over the largest
+_PLAIN = 1e-6  # above this ratio of eigenvalues the matrix has digits enough, and QR is not needed
+_LEAN = 1e-8  # into the null space, by which a quantity is still determined
+_INVOLVED = 1e-14  # a parameter with this squared share of the null space is named in the refusal
+_NULL = 3e-14  # an eigenvalue of whitened information below this share of the largest is rounding
 
 
 class Whitening(NamedTuple):
@@ -28,33 +33,31 @@ class Whitening(NamedTuple):
     def require_determined(self, J: np.ndarray, names: Sequence[str]) -> None:
         """Refuse quantities, with the Jacobian `J`, that no design on the space can estimate."""
         J = J / self.scale[:, None]
-        lean = np.linalg.norm(J @ self.null, axis=-1) > (1e-8 + self.noise) * np.linalg.norm(
-            J, axis=-1
-        )
-        if not lean.any():
+        lengths = np.linalg.norm(J, axis=-1)
+        leans = np.linalg.norm(J @ self.null, axis=-1) > (_LEAN + self.noise) * lengths
+        if not leans.any():
             return
-        k = int(np.argmax(lean.any(axis=1)))
-        inverse = invert(np.eye(len(names)) - self.null[k] @ self.null[k].T)
+        k = int(np.argmax(leans.any(axis=1)))
         P = self.null[k] @ self.null[k].T
-        found = inverse._replace(
-            scale=1 / self.scale[k], projector=P, undetermined=diagonal(P) > 1e-14
+        found = invert(np.eye(len(names)) - P)._replace(
+            scale=1 / self.scale[k], projector=P, undetermined=diagonal(P) > _INVOLVED
         )
-        steps = [{names[int(i)]: v[i] for i in np.flatnonzero(v)} for v in null_combinations(found)]
+        steps = [f"({combination(terms)})" for terms in directions(names, found)]
         raise DesignError(
             f"The model cannot be identified on this space{f' at draw {k}' * (len(J) > 1)}: no "
-            f"point determines the direction {listing([f'({combination(s)})' for s in steps], 4)}. "
+            f"point determines the direction {listing(steps, 4)}. "
             "Widen the space, remove a redundant parameter, centre covariates that are nearly "
             "collinear, pass a prior as existing, or use Ds or c for what can be estimated."
         )
 
 
 def whiten(A: np.ndarray, existing: np.ndarray) -> Whitening:
-    """For roots (draws, points, rank, p), and a root of the information in hand."""
+    """Returns the whitening for roots (draws, points, rank, p) and a root of what is in hand."""
     (_, n, _, p), rows = A.shape, A.reshape(len(A), -1, A.shape[-1])
     mean = rows.mT @ rows / n + existing.mT @ existing
     scale = np.sqrt(np.where(diagonal(mean) > 0, diagonal(mean), 1))
     values, V = np.linalg.eigh(mean / scale[..., None] / scale[:, None])
-    if (values[:, 0] > 1e-6 * values[:, -1]).all():
+    if (values[:, 0] > _PLAIN * values[:, -1]).all():
         sizes = np.sqrt(values)
     else:
         R = np.concatenate([np.linalg.qr(rows, mode="r") / np.sqrt(n), existing], axis=1)
@@ -64,16 +67,16 @@ def whiten(A: np.ndarray, existing: np.ndarray) -> Whitening:
     kept = sizes > _RANK * largest
     sizes = np.where(kept, sizes, 1)
     return Whitening(
-        V * (kept / sizes)[:, None] / scale[..., None],
-        (kept * sizes)[..., None] * V.mT * scale[:, None],
-        scale,
-        V * ~kept[:, None],
-        2 * np.log(sizes * scale).mean(axis=1),
-        float(4 * np.finfo(float).eps * max(p, (largest / sizes).max())),
+        T=V * (kept / sizes)[:, None] / scale[..., None],
+        R=(kept * sizes)[..., None] * V.mT * scale[:, None],
+        scale=scale,
+        null=V * ~kept[:, None],
+        log_volume=2 * np.log(sizes * scale).mean(axis=1),
+        noise=float(4 * np.finfo(float).eps * max(p, (largest / sizes).max())),
     )
 
 
 def null_projector(M: np.ndarray) -> np.ndarray:
-    """Onto the directions in which a whitened M is only rounding error."""
+    """Returns the projector onto the directions in which a whitened M is only rounding error."""
     values, V = np.linalg.eigh(M)
-    return (V * (values <= 3e-14 * values[..., -1:])[..., None, :]) @ V.mT
+    return (V * (values <= _NULL * values[..., -1:])[..., None, :]) @ V.mT

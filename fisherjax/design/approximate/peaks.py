@@ -6,6 +6,12 @@ from fisherjax.design.objectives.objective import Tangent
 from fisherjax.design.spaces import BoxSpace
 from fisherjax.design.study import Study
 
+_FINEST_STEP = 1e-9  # as a share of the box's width
+_HOPELESS = 1e-3  # a climb that cannot come within this share of the highest peak is given up
+# A climb has arrived if it gains under the first share of the height, and either its step is under
+# the second of the width, or its neighbours are lower by under the third of the height.
+_LEAST_GAIN, _SMALL_STEP, _SMALL_DROP = 1e-12, 1e-6, 1e-7
+
 
 def _distances(box: BoxSpace, a: np.ndarray, b: np.ndarray) -> np.ndarray:
     a, b = (a - box.lo) / box.width, (b - box.lo) / box.width
@@ -15,9 +21,8 @@ def _distances(box: BoxSpace, a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def hills(study: Study, tangent: Tangent, points: np.ndarray, d: np.ndarray) -> np.ndarray:
-    """Starts for `climb`: the best of each promising region. `d` is the sensitivity at `points`."""
-    box, n = study.source.space, len(study.points)
-    assert isinstance(box, BoxSpace)
+    """Returns starts for `climb`, the best of each region. `d` is the sensitivity at `points`."""
+    box, n = study.box, len(study.points)
     if len(box.free) == 1:  # the grid comes first, and is sorted
         beside = np.pad(d[:n], 1, constant_values=-np.inf)
         tops = np.flatnonzero((d[:n] > beside[:-2]) & (d[:n] >= beside[2:]))
@@ -28,7 +33,7 @@ def hills(study: Study, tangent: Tangent, points: np.ndarray, d: np.ndarray) -> 
     count = (1024 if len(box.free) > 3 else 128) // (1 if cheap else 8) // min(len(study.A), 4)
     # No grid covers many coordinates, so breed from the best, a coordinate or two at a time.
     for _ in range(3 * (len(box.free) > 3)):
-        best: np.ndarray = points[_best_by_region(study, box, points, d)[:count]]
+        best: np.ndarray = points[_best_by_region(study, points, d)[:count]]
         parents: np.ndarray = rng.choice(best, n // 2)
         changes = rng.random(parents.shape) < 2 / len(box.free)
         is_mirrored = rng.random(parents.shape) < 0.6
@@ -36,33 +41,30 @@ def hills(study: Study, tangent: Tangent, points: np.ndarray, d: np.ndarray) -> 
         levels: np.ndarray = np.where(is_mirrored, mirrored, box.draw(rng, n // 2))
         children = box.clip(np.where(changes, levels, parents))
         points, d = np.vstack([points, children]), np.append(d, tangent.at(study.roots(children)))
-    return points[_best_by_region(study, box, points, d)[:count]]
+    return points[_best_by_region(study, points, d)[:count]]
 
 
-def _best_by_region(study: Study, box: BoxSpace, points: np.ndarray, d: np.ndarray) -> np.ndarray:
-    """Best first. Regions follow the density of the grid, and each face has its own."""
+def _best_by_region(study: Study, points: np.ndarray, d: np.ndarray) -> np.ndarray:
+    """Returns indices, best first. Regions follow the grid's density, and each face has its own."""
+    box, sample = study.box, study.points[:: 1 + len(study.points) // 512]
     order, region = np.argsort(-d)[:8192], np.zeros(min(len(d), 8192), np.uint64)
     shares = np.linspace(0, 1, 1 + max(2, round(256 ** (1 / len(box.free)))))[1:-1]
     for i in box.free:
-        v, edges = (
-            points[order, i],
-            np.quantile(study.points[:: 1 + len(study.points) // 512, i], shares),
-        )
+        v, edges = points[order, i], np.quantile(sample[:, i], shares)
         level = np.searchsorted(edges, v) + (v > box.lo[i]) + (v >= box.hi[i])
         region = region * np.uint64(37) + level.astype(np.uint64)
     return order[np.sort(np.unique(region, return_index=True)[1])]
 
 
 def around(box: BoxSpace, points: np.ndarray, share: float) -> np.ndarray:
-    """The neighbours of each point along each coordinate, at this share of its width."""
+    """Returns the neighbours of each point along each coordinate, at this share of its width."""
     steps = np.diag(share * box.width)[box.free]
     return box.clip(points[:, None] + np.vstack([steps, -steps])).reshape(-1, len(box.lo))
 
 
 def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> np.ndarray:
-    """A peak above each start, by a parabola along each coordinate."""
-    box = study.source.space
-    assert isinstance(box, BoxSpace)
+    """Returns a peak above each start, found by a parabola along each coordinate."""
+    box = study.box
 
     def height(points: np.ndarray) -> np.ndarray:
         return tangent.at(study.roots(points.reshape(-1, len(box.lo)))).reshape(points.shape[:-1])
@@ -71,7 +73,7 @@ def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> np.ndarray:
     heights, axes = height(points), np.eye(len(box.lo))[free]
     others = _distances(box, points, study.points[:: 1 + len(study.points) // 4096])
     nearest = np.partition(others, min(2, others.shape[1] - 1), axis=1)[:, :3].max(axis=1)
-    steps = np.clip(nearest, 1e-9, 0.5)[:, None] * box.width[free]
+    steps = np.clip(nearest, _FINEST_STEP, 0.5)[:, None] * box.width[free]
     unit, live = abs(heights).max(), np.arange(len(points))
     for _ in range(40):
         x, f, h = points[live], heights[live], steps[live]
@@ -92,10 +94,9 @@ def climb(study: Study, tangent: Tangent, starts: np.ndarray) -> np.ndarray:
         steps[live] = np.clip(abs(move) * np.where(best > 0, 1, 0.25)[:, None], h / 16, 4 * h)
         # At a smooth peak, what is left to gain is far below the drop to either side.
         gain, drop = heights[live] - f, abs(rises).max(axis=(1, 2))
-        small = (steps[live] < 1e-6 * box.width[free]).all(axis=1)
-        hopeless = heights[live] + 30 * np.maximum(gain, drop) < heights.max() - 1e-3 * unit
-        if not len(
-            live := live[~(hopeless | ((gain < 1e-12 * unit) & (small | (drop < 1e-7 * unit))))]
-        ):
+        small = (steps[live] < _SMALL_STEP * box.width[free]).all(axis=1)
+        arrived = (gain < _LEAST_GAIN * unit) & (small | (drop < _SMALL_DROP * unit))
+        hopeless = heights[live] + 30 * np.maximum(gain, drop) < heights.max() - _HOPELESS * unit
+        if not len(live := live[~(hopeless | arrived)]):
             break
     return points

@@ -8,8 +8,16 @@ from fisherjax.design.objectives.objective import Tangent
 from fisherjax.design.study import Study
 from fisherjax.errors import DesignError
 
-RIDGE = 1e-15
+RIDGE = 1e-15  # so that a singular optimum still has a Cholesky factor
+NEAR = 1e-7  # a gap from the optimum within which a stall is put down to rounding, and soon ends
 _STEPS = 250
+_WIDEST = 0.3  # gap, which sets the first barrier
+_DUAL_RANGE = 1e-6, 1e6  # how far a dual variable may stray from the central path, as a factor
+_CENTRED = 0.01  # a Newton step that gains under this share of the gap is on the path
+_ROUNDING_GAIN = 1e-13  # a relative gain that a line search cannot tell from rounding
+_ARMIJO = 1e-3  # the share of its predicted gain that a step must reach
+_NEWTON_RIDGE = 1e-14  # on a unit diagonal, since repeated points make the system singular
+_TO_BOUNDARY = 0.995  # the share of the way to 0 that a step may go
 
 
 class Weighed(NamedTuple):
@@ -20,14 +28,14 @@ class Weighed(NamedTuple):
 
 
 def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: float) -> Weighed:
-    """From the weights `w`, which are about `gap` from optimal, to within `tolerance`.
+    """Returns the best weights within `tolerance`, from `w`, which are about `gap` from them.
 
     The barrier, and the width of any corner, follow the gap down.
     """
     objective, m = study.objective, len(w)
     last = max(tolerance / 3, 0 if objective.smooth else objective.precision)
     # Weights may have far to go, and a sharp corner allows only short steps.
-    gap = float(np.clip(gap if objective.smooth else gap**0.4, last, 0.3))
+    gap = float(np.clip(gap if objective.smooth else gap**0.4, last, _WIDEST))
     w, z, best, idle = (1 - gap) * w / w.sum() + gap / m, None, None, 0
     for turn in range(_STEPS):
         soft = 0 if objective.smooth else gap
@@ -40,17 +48,17 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
         idle = 0 if best is None or error < 0.7 * best[0] else idle + 1
         if best is None or error <= best[0]:
             best = error, Weighed(w, tangent, level, soft)
-        if (excess <= tolerance and soft <= last) or idle > (6 if error < 1e-7 else 25):
+        if (excess <= tolerance and soft <= last) or idle > (6 if error < NEAR else 25):
             break
         if not soft:
             wanted = max(last, excess * np.clip(abs(excess) ** 0.5, 0.02, 0.1))
             idle *= wanted > gap / 2
-            gap = min(wanted, gap if turn else 0.3)
+            gap = min(wanted, gap if turn else _WIDEST)
         barrier = gap * unit / m
-        z = barrier / w if z is None else np.clip(z, 1e-6 * barrier / w, 1e6 * barrier / w)
+        z = barrier / w if z is None else np.clip(z, *(r * barrier / w for r in _DUAL_RANGE))
         slope = d - level + barrier / w
         step, value = _newton(H := curvature(A), z / w, slope), tangent.value
-        if soft > last and (slope @ step < 0.01 * gap * unit or idle > 15):
+        if soft > last and (slope @ step < _CENTRED * gap * unit or idle > 15):
             # Follow the path with this corner's curvature: a narrower one has little at `w`.
             soft = gap = max(last, gap / 10)
             cut, idle = 1 - gap * unit / m / barrier, 0
@@ -59,15 +67,16 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
             slope = d - level + cut * 1000 * drift + barrier / w
             step = _newton(H, z / w, slope)
 
-        size, gain, merit = _inside(w, step), slope @ step, value + barrier * np.log(w).sum()
-        while size * gain > 1e-13 * (1 + abs(value)):  # less is lost in rounding
+        size, gain = _feasible_share(w, step), slope @ step
+        merit = value + barrier * np.log(w).sum()
+        while size * gain > _ROUNDING_GAIN * (1 + abs(value)):
             trial = w + size * step
             reached = objective.value(study.information(A, trial, RIDGE), soft)
-            if reached + barrier * np.log(trial).sum() >= merit + 1e-3 * size * gain:
+            if reached + barrier * np.log(trial).sum() >= merit + _ARMIJO * size * gain:
                 break
             size /= 3
         dual_step = barrier / w - z - z / w * step
-        w, z = w + size * step, z + _inside(z, dual_step) * dual_step
+        w, z = w + size * step, z + _feasible_share(z, dual_step) * dual_step
         w /= w.sum()
     if best is None:
         raise DesignError("The criterion or its derivative is not finite at a design on the way.")
@@ -75,15 +84,15 @@ def weigh(study: Study, A: np.ndarray, w: np.ndarray, gap: float, tolerance: flo
 
 
 def _newton(H: np.ndarray, barrier: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """The step that keeps the sum of the weights."""
+    """Returns the Newton step that keeps the sum of the weights."""
     m, diagonal = len(slope), abs(H.diagonal()) + barrier
     scale, system = diagonal**-0.5, np.zeros((len(slope) + 1,) * 2)
     system[:m, :m] = H * scale * scale[:, None]
-    system[range(m), range(m)] = 1 + 1e-14
+    system[range(m), range(m)] = 1 + _NEWTON_RIDGE
     system[m, :m] = system[:m, m] = scale / np.linalg.norm(scale)
     return scale * np.linalg.solve(system, np.append(scale * slope, 0))[:m]
 
 
-def _inside(v: np.ndarray, step: np.ndarray) -> float:
-    """The share of `step` that keeps `v` positive."""
-    return 0.995 / max(0.995, (-step / v).max())
+def _feasible_share(v: np.ndarray, step: np.ndarray) -> float:
+    """Returns the share of `step` that keeps `v` positive."""
+    return _TO_BOUNDARY / max(_TO_BOUNDARY, (-step / v).max())

@@ -1,6 +1,6 @@
 """The user's condition on a whole design, `constraint(points) >= 0`, compiled for many designs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.tracing.booleans import seen_types
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.trace import trace
 from fisherjax.design.constraints.margins import margins
-from fisherjax.design.spaces import BoxSpace, Space
+from fisherjax.design.spaces import BoxSpace, Space, equal_blocks
 from fisherjax.errors import DesignError
 from fisherjax.models.calling import attempt, numbers
+
+type _Goal = tuple[Array, Array]  # for each entry, a least value and the unit that it is in
 
 _BLOCK = 256  # designs in one call
 
@@ -24,7 +27,7 @@ _BLOCK = 256  # designs in one call
 @dataclass(frozen=True, eq=False)
 class Constraint:
     traced: Likelihood
-    consts: list[Any]
+    consts: list[Array]
     space: Space
     runs: int
     ordered: bool = True  # whether it depends on the order of the runs
@@ -34,14 +37,14 @@ class Constraint:
         return [leaves[i] for i in self.traced.read]
 
     def values(self, points: np.ndarray) -> np.ndarray:
-        """Its `margins`."""
+        """Returns the `margins` by which the constraint holds for this design."""
         return np.asarray(_values(self.traced, self.consts, self._leaves(points)))
 
     def holds(self, points: np.ndarray) -> bool:
         return bool((self.values(points) >= 0).all())
 
     def linear(self, flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For a design in a box: the values, and their Jacobian in its coordinates."""
+        """Returns the values for a design in a box, and their Jacobian in its coordinates."""
         assert isinstance(self.space, BoxSpace)
         blocks, values = _jacobian(self.traced, self.consts, self._leaves(flat))
         J = np.zeros((len(values), flat.size))
@@ -50,39 +53,31 @@ class Constraint:
         return np.asarray(values), np.where(np.isfinite(J), J, 0)
 
     def arranged(self, points: np.ndarray) -> np.ndarray:
-        """Sorted, unless the constraint is better met as they are."""
-        ordered = points[np.argsort(self._keys(points), kind="stable")]
-        shortfalls = [
-            np.nansum(np.minimum(v, 0)) - np.isnan(v).sum()
-            for v in map(self.values, (ordered, points))
-        ]
-        return ordered if shortfalls[0] >= shortfalls[1] else points
-
-    def _keys(self, points: np.ndarray) -> np.ndarray:
+        """Returns the points sorted, unless the constraint is better met as they are."""
         leaves = self._leaves(points)
-        return leaves[0].reshape(len(points), -1)[:, 0] if leaves else np.zeros(len(points))
+        keys = leaves[0].reshape(len(points), -1)[:, 0] if leaves else np.zeros(len(points))
+        ordered = points[np.argsort(keys, kind="stable")]
 
-    def shortfalls(self, points: np.ndarray, runs: np.ndarray, proposals: np.ndarray) -> np.ndarray:
-        """How far the constraint fails if one of `runs` moves to one of its `proposals`.
+        def merit(design: np.ndarray) -> float:
+            values = self.values(design)
+            return np.nansum(np.minimum(values, 0)) - np.isnan(values).sum()
 
-        Order does not change a design, so it may also meet the constraint when sorted.
-        """
-        return self._after_moves(points, runs, proposals, None)
+        return ordered if merit(ordered) >= merit(points) else points
 
-    def penalties(
-        self, points: np.ndarray, runs: np.ndarray, proposals: np.ndarray, goal: Any, unit: Any
+    def shortfalls(
+        self, points: np.ndarray, runs: np.ndarray, proposals: np.ndarray, goal: _Goal | None = None
     ) -> np.ndarray:
-        """Likewise, the sum of the squares by which each entry, in its `unit`, is below `goal`."""
-        return self._after_moves(points, runs, proposals, (goal, unit))
+        """Returns how far the constraint fails if one of `runs` moves to one of its `proposals`.
 
-    def _after_moves(self, points: np.ndarray, runs: np.ndarray, proposals: Any, goals: Any) -> Any:
+        With a `goal`, that is the sum of the squares by which the entries are below it. Order does
+        not change a design, so it may also meet the constraint when sorted.
+        """
         shape = (len(runs), proposals.shape[1])
         moved, found, design = np.repeat(runs, shape[1]), [], self._leaves(points)
         proposals = np.broadcast_to(proposals, (*shape, points.shape[1])).reshape(len(moved), -1)
-        for first in range(0, len(moved), _BLOCK):
-            i = np.minimum(first + np.arange(_BLOCK), len(moved) - 1)
+        for i in equal_blocks(len(moved), _BLOCK):
             moves = moved[i], self._leaves(proposals[i])
-            found.append(_failures(self.traced, self.ordered, self.consts, design, moves, goals))
+            found.append(_failures(self.traced, self.ordered, self.consts, design, moves, goal))
         return np.concatenate(found)[: len(moved)].reshape(shape)
 
 
@@ -110,25 +105,25 @@ def as_constraint(fn: Callable[..., Any], space: Space, runs: int) -> Constraint
 
 
 @jit(0)
-def _values(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> jax.Array:
+def _values(traced: Likelihood, consts: list[Array], leaves: Sequence[Array]) -> jax.Array:
     return margins(traced.program, traced.extras)(jnp.zeros(()), *leaves, *consts)
 
 
 @jit(0)
-def _jacobian(traced: Likelihood, consts: list[Any], leaves: list[Any]) -> Any:
+def _jacobian(traced: Likelihood, consts: list[Array], leaves: Sequence[Array]) -> Any:
     values = _values(traced, consts, leaves)
     return jax.jacfwd(partial(_values, traced, consts))(leaves) if leaves else [], values
 
 
 @jit(0, 1)
 def _failures(
-    traced: Likelihood, ordered: bool, consts: Any, design: Any, moves: Any, goals: Any
-) -> Any:
+    traced: Likelihood, ordered: bool, consts: Any, design: Any, moves: Any, goal: _Goal | None
+) -> jax.Array:
     def failure(leaves: list[jax.Array]) -> jax.Array:
         values = jnp.nan_to_num(_values(traced, consts, leaves), nan=-1e100)
-        if goals is None:
+        if goal is None:
             return jnp.maximum(-values, 0).sum()
-        return (jnp.maximum(goals[0] - values / goals[1], 0) ** 2).sum()
+        return (jnp.maximum(goal[0] - values / goal[1], 0) ** 2).sum()
 
     def one(run: jax.Array, proposal: list[jax.Array]) -> jax.Array:
         leaves = [leaf.at[run].set(new) for leaf, new in zip(design, proposal, strict=True)]

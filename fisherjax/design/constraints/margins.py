@@ -1,11 +1,11 @@
 """A condition as numbers that say by how much it holds, so that a search can steer towards it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.program import Program, Var
 
 _Sides = tuple[Var, Var | None]  # the first must be at least the second, or 0
@@ -13,32 +13,29 @@ _SAME = ("reshape", "squeeze", "copy")
 
 
 def margins(program: Program, conditions: Sequence[Var]) -> Callable[..., jax.Array]:
-    """A vector that is nowhere negative just if each of `conditions` is true, or 0 or more.
+    """Returns a function whose entries are all 0 or more just if the `conditions` hold.
 
-    It looks through `all`, comparisons, and the least or the greatest of an array. Its last entry
-    is the verdict itself, which settles a strict inequality.
+    A condition is a boolean, or a number that must be 0 or more. This looks through `all`,
+    comparisons, minima and maxima. The last entry is the verdict, for a strict inequality.
     """
     sides = [pair for var in conditions for pair in _sides(program, var)]
     wanted = [*conditions, *(var for pair in sides for var in pair if var)]
     part = program.part(program.inputs, wanted)
 
-    def run(*inputs: Any) -> jax.Array:
+    def run(*inputs: Array) -> jax.Array:
         known = dict(zip(wanted, part(*inputs), strict=True))
 
         def number(var: Var | None) -> jax.Array:
             return jnp.zeros(()) if var is None else known[var].astype(float)
 
         def gap(upper: Var, lower: Var | None) -> jax.Array:
-            return (
-                2 * number(upper) - 1
-                if upper.dtype == bool and not lower
-                else number(upper) - number(lower)
-            )
+            if upper.dtype == bool and not lower:
+                return 2 * number(upper) - 1
+            return number(upper) - number(lower)
 
         verdict = jnp.stack([(gap(var, None) >= 0).all() for var in conditions]).all()
-        return jnp.concatenate(
-            [*(gap(*pair).ravel() for pair in sides), jnp.where(verdict, 1, -1e-200)[None]]
-        )
+        last = jnp.where(verdict, 1, -1e-200)  # too small to steer the search
+        return jnp.concatenate([*(gap(*pair).ravel() for pair in sides), last[None]])
 
     return run
 

@@ -1,7 +1,7 @@
 """Moving the points of a design by gradient, with optax's L-BFGS, inside a box and a constraint."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -10,10 +10,16 @@ import numpy as np
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.design.constraints.constraint import Constraint
 from fisherjax.design.constraints.feasible import Face, Region
-from fisherjax.design.spaces import BoxSpace
-from fisherjax.design.study import Study
+from fisherjax.design.study import TINY_RIDGE, Study
 
 Slope = Callable[[], np.ndarray | None]
+
+FULL_POLISH = 1e-15  # the gain in ψ at which to stop, for a design that is the result
+_CORNERS = 1e-2, 1e-4, 1e-6, 1e-8  # the widths of a criterion's corners, in turn
+_CORNER_GAIN = 1e-5  # times a corner's width: a smaller gain is not worth having at that width
+_AT_END = 1e-9  # a point within this share of the width of an end is on it
+_LIGHTEST = 0.01  # of the mean weight. A lighter point is scaled as if it had this much.
+_ROUNDING_GAIN, _LEAST_SHARE = 1e-16, 1e-12  # a line search ends at this relative gain or step
 
 
 def polish(
@@ -23,15 +29,14 @@ def polish(
     *,
     free_weights: bool = False,
     constraint: Constraint | None = None,
-    tolerance: float = 1e-15,
-    corner: float = 1e-2,
+    tolerance: float = FULL_POLISH,
+    corner: float = _CORNERS[0],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The points and weights at a local optimum, or as they are if x has no derivative.
+    """Returns the points and weights at a local optimum, or as they are if x has no derivative.
 
     Corners start with the width `corner`, and are then narrowed.
     """
-    box, objective, shape = study.source.space, study.objective, points.shape
-    assert isinstance(box, BoxSpace)
+    box, objective, shape = study.box, study.objective, points.shape
 
     def design(v: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own = v[points.size :]
@@ -40,7 +45,7 @@ def polish(
     def evaluate(v: np.ndarray, soft: float) -> tuple[float, Slope]:
         x, weights = design(v)
         A = study.roots(x)
-        M = study.information(A, weights, max(soft / 1e3, 1e-14))
+        M = study.information(A, weights, max(soft / 1e3, TINY_RIDGE))
 
         def slope() -> np.ndarray | None:
             tangent = objective.tangent(M, soft)[0]
@@ -56,30 +61,24 @@ def polish(
     # Near an end, a model often changes on a finer scale.
     below, above = points - box.lo, box.hi - points
     room: np.ndarray = np.minimum(below, above) / box.width
-    scale = box.width * np.sqrt(
-        np.where(room > 1e-9, room, 0.1) / np.maximum(len(w) * w / w.sum(), 0.01)[:, None]
-    )
-    own = w[: len(w) * free_weights]
-    lo, hi = (
-        np.append(np.tile(end, len(w)), 0 * own + limit)
-        for end, limit in [(box.lo, 0), (box.hi, np.inf)]
-    )
-    region = Region(
-        lo, hi, np.append(scale, np.sqrt(np.maximum(own, 0.01 / len(w)) / len(w))), constraint
-    )
-    v = np.append(points, own)
-    for soft in [s for s in (1e-2, 1e-4, 1e-6, 1e-8) if s <= corner] if study.delicate else [0]:
-        enough = max(tolerance, soft * 1e-5)
-        v = _descend(lambda v, soft=soft: evaluate(v, soft), v, region, enough)
+    relative = np.maximum(len(w) * w / w.sum(), _LIGHTEST)
+    scale = box.width * np.sqrt(np.where(room > _AT_END, room, 0.1) / relative[:, None])
+    free = w if free_weights else w[:0]  # these weights follow the points in one vector
+    lo = np.append(np.tile(box.lo, len(w)), np.zeros(len(free)))
+    hi = np.append(np.tile(box.hi, len(w)), np.full(len(free), np.inf))
+    scale = np.append(scale, np.sqrt(np.maximum(free, _LIGHTEST / len(w)) / len(w)))
+    v, region = np.append(points, free), Region(lo, hi, scale, constraint)
+    for soft in [s for s in _CORNERS if s <= corner] if study.delicate else [0]:
+        v = _descend(partial(evaluate, soft=soft), v, region, max(tolerance, soft * _CORNER_GAIN))
         if soft < 1e3 * tolerance:
             break
     return design(v)
 
 
 def _descend(
-    evaluate: Callable[..., Any], v: np.ndarray, region: Region, tolerance: float
+    evaluate: Callable[..., tuple[float, Slope]], v: np.ndarray, region: Region, tolerance: float
 ) -> np.ndarray:
-    """Steps stay on the face of the region that the gradient presses against."""
+    """Returns a local minimum, by steps along the face that the gradient presses against."""
     size = 8 ** max(2, -(-(len(v) - 1).bit_length() // 3))  # few sizes, so few compilations
     (value, slope), state, idle = evaluate(v), None, 0
     face: Face | None = None
@@ -98,7 +97,7 @@ def _descend(
         step, state = _lbfgs()(*padded, _start(size) if fresh else state)
         step = -face.along(np.asarray(step)[: len(v)])
         fall, share, gain = -gradient @ step, min(1, 0.5 / abs(step).max()), None
-        while share * fall > 1e-16 * (1 + abs(value)) and share > 1e-12:
+        while share * fall > _ROUNDING_GAIN * (1 + abs(value)) and share > _LEAST_SHARE:
             trial, change = region.nearest(v + share * step * region.scale, face), np.inf
             trials -= 1
             if trial is not None:

@@ -10,9 +10,9 @@ from fisherjax.errors import DesignError
 
 
 def feasible_designs(constraint: Constraint, rng: np.random.Generator) -> list[np.ndarray]:
-    """Refuses the constraint if none is found."""
+    """Returns some designs that meet the constraint, and refuses it if none is found."""
     count = int(np.clip(1000 // constraint.runs, 4, 24))
-    found = [_attempt(constraint, rng) for _ in range(count)]
+    found = [_random_start(constraint, rng) for _ in range(count)]
     if designs := [points for points in found if constraint.holds(points)]:
         return designs
     values = max((np.nan_to_num(constraint.values(v), nan=-np.inf) for v in found), key=np.min)
@@ -27,18 +27,18 @@ def feasible_designs(constraint: Constraint, rng: np.random.Generator) -> list[n
 def reachable(
     constraint: Constraint, grid: np.ndarray, starts: list[np.ndarray], rng: np.random.Generator
 ) -> np.ndarray:
-    """Points of a box that are seen to be part of some design that meets the constraint."""
+    """Returns the points of a box that are seen in some design that meets the constraint."""
     box, found = constraint.space, list(starts)
     assert isinstance(box, BoxSpace)
     for turn in range(24):
         start, run = starts[turn % len(starts)], rng.integers(constraint.runs, size=1)
-        proposals = np.vstack([grid, Lines(box, True).propose(start[run], rng)[0]])
+        proposals = np.vstack([grid, Lines(box, fine=True).propose(start[run], rng)[0]])
         allowed = constraint.shortfalls(start, run, proposals[None])[0] == 0
         found, grid = [*found, proposals[allowed]], grid[~allowed[: len(grid)]]
     return np.unique(np.concatenate(found), axis=0)
 
 
-def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
+def _random_start(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
     space, n = constraint.space, constraint.runs
     points = constraint.arranged(space.draw(rng, n))
     d, shortfall = len(space.free) if isinstance(space, BoxSpace) else 1, np.inf
@@ -48,14 +48,12 @@ def _attempt(constraint: Constraint, rng: np.random.Generator) -> np.ndarray:
             found = Region(lo, hi, width, constraint).nearest(points.ravel())
             points = points if found is None else found.reshape(n, -1)
         # Ties are broken at random, so a design that is already feasible leaves the boundary.
-        before = shortfall
-        for i, run in enumerate(
-            rng.permutation(np.tile(np.arange(n), min(d, 1 + 16 // n)))[:, None]
-        ):
+        before, order = shortfall, rng.permutation(np.tile(np.arange(n), min(d, 1 + 16 // n)))
+        for i, run in enumerate(order[:, None]):
             if i > 32 and shortfall == 0:
                 break
             if isinstance(space, BoxSpace):
-                proposals = Lines(space, True).propose(points[run], rng)[0]
+                proposals = Lines(space, fine=True).propose(points[run], rng)[0]
             else:
                 proposals = space.draw(rng, 255)
             proposals = rng.permutation(np.vstack([proposals, points[run]]))

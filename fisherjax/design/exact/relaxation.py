@@ -5,33 +5,32 @@ They pass through designs that break it, but only on points at which the model i
 
 import numpy as np
 
-from fisherjax.design.exact.exchange import Exchanger, Found, Pool
+from fisherjax.design.exact.exchange import CLEAR_GAIN, Exchanger, Found, Pool
+
+_LEAST_GAIN = 1e-4  # of the Lagrangian, times the number of runs, for which a move is taken
 
 
 def relaxed(search: Exchanger, points: np.ndarray, pool: Pool) -> np.ndarray:
-    """By an augmented Lagrangian, which puts a price on each entry. Or `points`, if that fails."""
+    """Returns a design by an augmented Lagrangian, which prices each entry, or else `points`."""
     constraint, rng, n = search.constraint, search.rng, len(points)
     assert constraint is not None
-    trials = [
-        constraint.values(np.vstack([points[1:], new])) for new in rng.choice(pool.points, 16)
-    ]
-    unit = np.std(trials, axis=0)
+    trials = (np.vstack([points[1:], new]) for new in rng.choice(pool.points, 16))
+    unit = np.std(list(map(constraint.values, trials)), axis=0)
     unit, prices = np.where(unit > 0, unit, np.inf), np.zeros(len(unit))
     moved, A = points.copy(), search.study.roots(points).copy()
-    size = int(np.clip(1e-3 / search.cost(pool), 1, n))
+    size = search.runs_per_turn(pool, n)
     for stiffness in np.geomspace(0.1 / n, 1e3, 24) / n:
         idle = 0
         while idle * size < 2 * n:
             runs = rng.choice(n, size, replace=False)
-            proposals = np.hstack(
-                [moved[runs, None], np.broadcast_to(pool.points, (size, *pool.points.shape))]
-            )
+            targets = np.broadcast_to(pool.points, (size, *pool.points.shape))
+            proposals = np.hstack([moved[runs, None], targets])
             values, now = search.swaps(A, runs, pool.A[:, None])
-            penalty = constraint.penalties(moved, runs, proposals, prices / stiffness, unit)
+            penalty = constraint.shortfalls(moved, runs, proposals, (prices / stiffness, unit))
             gains = values - now() - stiffness / 2 * (penalty[:, 1:] - penalty[:, :1])
             i, j = np.unravel_index(np.argmax(np.fmax(gains, -np.inf)), gains.shape)
             idle, search.work = idle + 1, search.work + 3e-4 + size * search.cost(pool)
-            if gains[i, j] > 1e-4 / n:
+            if gains[i, j] > _LEAST_GAIN / n:
                 moved[runs[i]], A[:, runs[i]], idle = pool.points[j], pool.A[:, j], 0
         prices = np.maximum(prices - stiffness * constraint.values(moved) / unit, 0)
         if stiffness * n > 1 and constraint.holds(moved):
@@ -40,21 +39,20 @@ def relaxed(search: Exchanger, points: np.ndarray, pool: Pool) -> np.ndarray:
 
 
 def kicked(search: Exchanger, best: Found, pool: Pool, tries: int) -> Found:
-    """Move one run at random, and mend the constraint with another, until that stops helping."""
+    """Returns the best design found by moving one run at random and mending with another."""
     constraint, rng, n = search.constraint, search.rng, len(best[1])
     assert constraint is not None
-    size, idle, limit = int(np.clip(1e-3 / search.cost(pool), 1, n)), 0, search.work + 1
+    size, idle, limit = search.runs_per_turn(pool, n), 0, search.work + 1
     while idle < tries and search.work < limit:
         points, runs = best[1].copy(), rng.choice(n, size, replace=False)
         points[rng.integers(n)] = rng.choice(pool.points)
         idle, search.work = idle + 1, search.work + 5e-4 + size * search.cost(pool)
         if not (allowed := constraint.shortfalls(points, runs, pool.points[None]) == 0).any():
             continue
-        values = np.where(
-            allowed, search.swaps(search.study.roots(points), runs, pool.A[:, None])[0], -np.inf
-        )
+        values, _ = search.swaps(search.study.roots(points), runs, pool.A[:, None])
+        values = np.where(allowed, values, -np.inf)
         i, j = np.unravel_index(values.argmax(), values.shape)
         points[runs[i]] = pool.points[j]
-        if (value := search.score(search.study.roots(points))) > best[0] + 1e-7:
+        if (value := search.score(search.study.roots(points))) > best[0] + CLEAR_GAIN:
             best, idle = (value, constraint.arranged(points)), 0
     return best

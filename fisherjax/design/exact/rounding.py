@@ -12,7 +12,7 @@ from fisherjax.errors import DesignError
 MOST_RUNS = 10_000_000
 
 
-def require_runs(runs: Any) -> int:
+def require_runs(runs: object) -> int:
     if not isinstance(runs, Integral) or isinstance(runs, bool) or not 1 <= int(runs) <= MOST_RUNS:
         raise DesignError(f"runs must be a whole number from 1 to {MOST_RUNS:,}, but got {runs!r}.")
     return int(runs)
@@ -28,10 +28,8 @@ def apportion(weights: Any, runs: int) -> np.ndarray:
     runs, w = require_runs(runs), np.asarray(read_weights(weights, None), float)
     if not w.sum() > 0:
         raise DesignError("The weights are all 0, so there is no design to round.")
-    counts, support = (
-        np.zeros(len(w), int),
-        np.argsort(-w, kind="stable")[: min(runs, (w > 0).sum())],
-    )
+    counts = np.zeros(len(w), int)
+    support = np.argsort(-w, kind="stable")[: min(runs, (w > 0).sum())]
     w = w[support] / w[support].sum()
     own = np.ceil((runs - len(w) / 2) * w).astype(int)
     while own.sum() < runs:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ _SIGNS = {"max": 1, "reduce_max": 1, "min": -1, "reduce_min": -1}
 
 
 def softened(program: Program, active: set[Var]) -> Program:
-    """With a new last input: the relative width of the corners. At 0 the program is unchanged.
+    """Returns the program with a last input for the relative width of its corners, or 0.
 
     A maximum is never raised, so a convex loss is bounded from below.
     """
@@ -27,7 +26,7 @@ def softened(program: Program, active: set[Var]) -> Program:
     return Program((*program.inputs, soft), ops, program.outputs)
 
 
-def _soft(op: Op, soft: jax.Array, *values: Any) -> list[jax.Array]:
+def _soft(op: Op, soft: jax.Array, *values: jax.Array) -> list[jax.Array]:
     (hard,), sign, axes = op.run(*values), _SIGNS[op.name], tuple(op.params.get("axes", (0,)))
     v = values[0] if len(values) == 1 else jnp.stack(jnp.broadcast_arrays(*values))
     finite = jnp.isfinite(v)

@@ -7,19 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 from fisherjax.design import criteria
-from fisherjax.design.objectives.objective import (
-    Hessian,
-    LogEfficiency,
-    Tangent,
-    power_mean,
-    sharpness,
-)
+from fisherjax.design.objectives.objective import Hessian, LogEfficiency, Tangent, power_mean
 from fisherjax.design.whitening import Whitening, null_projector
 from fisherjax.errors import DesignError
 from fisherjax.matrix.fisher import Fisher
 
 _LOW_RANK = 4  # of a point, up to which an update beats a new factoring
 _LEAN = 2e-8  # into the null space, by which a quantity is still determined
+_POWERS = (criteria.D, 0.0), (criteria.A, 1.0), (criteria.E, np.inf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +22,6 @@ class Kiefer(LogEfficiency):
     K: np.ndarray  # (draws, p, quantities)
     power: float  # 0 for a determinant, 1 for a trace, inf for the largest
     shift: np.ndarray  # of each draw's ψ, for a K whose columns were made orthonormal
-    multiple: int = 1
 
     @property
     def smooth(self) -> bool:
@@ -42,11 +36,11 @@ class Kiefer(LogEfficiency):
     def _is_D(self) -> bool:
         return self.power == 0 and self.K.shape[-1] == self.K.shape[-2]
 
+    def _softened_power(self, soft: float) -> float:
+        return min(self.power, 1 / soft) if soft else self.power
+
     def for_draw(self, k: int) -> Self:
         return replace(self, weights=np.ones(1), K=self.K[k : k + 1], shift=self.shift[k : k + 1])
-
-    def times(self, n: int) -> Self:
-        return replace(self, multiple=n * self.multiple)
 
     def each(self, M: np.ndarray, soft: float) -> np.ndarray:
         L, q = np.linalg.cholesky(M), self.K.shape[-1]
@@ -56,7 +50,7 @@ class Kiefer(LogEfficiency):
         if self.power == 1:
             return -np.log(np.square(Z).sum(axis=(-2, -1)) / q)
         logs = 2 * np.log(np.linalg.svd(Z, compute_uv=False))
-        return self.shift - power_mean(logs, 1 / q, min(self.power, sharpness(soft)))[0]
+        return self.shift - power_mean(logs, 1 / q, self._softened_power(soft))[0]
 
     def each_exactly(self, M: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         P, q = null_projector(M), self.K.shape[-1]
@@ -67,8 +61,8 @@ class Kiefer(LogEfficiency):
             return value, -q * total
         return value, q * np.exp(-total) if self.power == 1 else -np.exp(total)
 
-    def _spectrum(self, M: np.ndarray, soft: float) -> tuple[Any, ...]:
-        """ψ; axes in which M is 1 and the variances are diagonal; their logarithms and shares."""
+    def _spectrum(self, M: np.ndarray, soft: float) -> tuple[np.ndarray, ...]:
+        """Returns ψ, axes in which M is 1 and variances diagonal, their logs, and their shares."""
         L, (p, q) = np.linalg.cholesky(M), self.K.shape[-2:]
         inverse = np.linalg.inv(L)
         if self._is_D:
@@ -76,18 +70,14 @@ class Kiefer(LogEfficiency):
             return value, inverse.mT, np.zeros(M.shape[:2]), np.full(M.shape[:2], 1 / p)
         U, deviations, _ = np.linalg.svd(inverse @ self.K)
         logs = 2 * np.log(np.maximum(deviations, 1e-150))
-        value, shares = power_mean(logs, 1 / q, min(self.power, sharpness(soft)))
-        rest = np.zeros((len(M), p - q))
-        return (
-            self.shift - value,
-            inverse.mT @ U,
-            np.hstack([logs, rest - 1e3]),
-            np.hstack([shares + 0 * logs, rest]),
-        )
+        value, shares = power_mean(logs, 1 / q, self._softened_power(soft))
+        rest = np.zeros((len(M), p - q))  # axes that no quantity involves, whose variance is 0
+        logs, shares = np.hstack([logs, rest - 1e3]), np.hstack([shares + 0 * logs, rest])
+        return self.shift - value, inverse.mT @ U, logs, shares
 
     def each_tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, Hessian]:
         value, U, logs, shares = self._spectrum(M, soft)
-        (p, q), t = self.K.shape[-2:], min(self.power, sharpness(soft))
+        (p, q), t = self.K.shape[-2:], self._softened_power(soft)
 
         def curvature(A: np.ndarray, weights: np.ndarray) -> np.ndarray:
             K, m, r, _ = A.shape
@@ -130,8 +120,8 @@ class Kiefer(LogEfficiency):
             across = left @ b[:, 0].mT if b.shape[1] == 1 else (b @ left[..., None])[..., 0]
             return (left * a).sum(-1)[..., None], across, (b * b @ metric[:, None, :, None])[..., 0]
 
-        def determinant(aa: Any, ab: Any, bb: Any) -> np.ndarray:
-            """Its ratio, by two updates of rank 1."""
+        def determinant(aa: np.ndarray, ab: np.ndarray, bb: np.ndarray) -> np.ndarray:
+            """Returns the new determinant over the old, by two updates of rank 1."""
             ratio = ab * ab
             ratio += (1 - aa) * (1 + bb)
             return np.maximum(ratio, 1e-300, out=ratio)
@@ -146,7 +136,7 @@ class Kiefer(LogEfficiency):
 
 
 def _log_determinants(M: np.ndarray, A: np.ndarray) -> np.ndarray:
-    """log det (M + AᵀA) = log det M + log det (I + A M⁻¹ Aᵀ), with the axes of `each_swap`."""
+    """Returns log det (M + AᵀA) = log det M + log det (I + A M⁻¹ Aᵀ), with `each_swap`'s axes."""
     L, rank = np.linalg.cholesky(M), A.shape[-2]
     W = np.linalg.inv(L)
     Z = [W @ A[..., i, :].mT for i in range(rank)]
@@ -161,12 +151,11 @@ def _log_determinants(M: np.ndarray, A: np.ndarray) -> np.ndarray:
 
 
 def as_kiefer(
-    criterion: Any, F: Fisher, whitening: Whitening, weights: np.ndarray
+    criterion: criteria.Criterion, F: Fisher, whitening: Whitening, weights: np.ndarray
 ) -> Kiefer | None:
-    """None for any other criterion. `F` has the names, and the values of each draw."""
-    J: Any
+    """Returns None for any other criterion. `F` has the names, and the values of each draw."""
     if isinstance(criterion, criteria.Marginal | criteria.Variance):
-        power, J = int(isinstance(criterion, criteria.Variance)) * 1.0, criterion.jacobian(F)
+        power, J = float(isinstance(criterion, criteria.Variance)), criterion.jacobian(F)
     elif found := [t for f, t in _POWERS if f is criterion]:
         power, J = found[0], np.eye(len(F.names))
     else:
@@ -187,6 +176,3 @@ def as_kiefer(
     elif K.shape[-1] > K.shape[-2]:
         K = np.linalg.qr(K.mT).R.mT
     return Kiefer(weights, {0: 0, 1: -1, np.inf: 1}[power], None, K, power, shift)
-
-
-_POWERS = (criteria.D, 0.0), (criteria.A, 1.0), (criteria.E, np.inf)

@@ -7,12 +7,13 @@ Matrices are whitened, and have the axes (..., draws, p, p). Roots are (draws, p
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 _CACHED = 1 << 15  # numbers
+NARROWEST = 1e-8  # a narrower corner would lose more digits from the tangent than it gains
 
 
 class Tangent(NamedTuple):
@@ -23,7 +24,7 @@ class Tangent(NamedTuple):
     shares: np.ndarray
 
     def at(self, A: np.ndarray) -> np.ndarray:
-        """The sensitivity tr(N I) of each point."""
+        """Returns the sensitivity tr(N I) of each point."""
         return self.by_draw(A).sum(axis=0)
 
     def by_draw(self, A: np.ndarray) -> np.ndarray:
@@ -35,16 +36,19 @@ class Tangent(NamedTuple):
         return found.reshape(K, n, r).sum(axis=-1) if r > 1 else found[..., 0]
 
     def of(self, M: np.ndarray) -> float:
-        """tr(N M)."""
+        """Returns tr(N M)."""
         return float(((M @ self.U) * self.U * self.shares[:, None]).sum())
 
 
-# Given roots and a weight for each draw: minus the Hessian in the weights of those points.
+# Minus the Hessian in the weights of some points, given their roots and a weight for each draw.
 Hessian = Callable[[np.ndarray, np.ndarray], np.ndarray]
+_Curvature = Callable[[np.ndarray], np.ndarray]  # the same over all the draws, given the roots
 
 
-def power_mean(logs: np.ndarray, weights: Any, power: float) -> tuple[np.ndarray, np.ndarray]:
-    """The logarithm of the power mean of exp(logs) on the last axis, and its gradient."""
+def power_mean(
+    logs: np.ndarray, weights: np.ndarray | float, power: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the logarithm of the power mean of exp(logs) on the last axis, and its gradient."""
     if logs.shape[-1] == 1:
         return logs[..., 0], np.ones(1)
     if power == 0:
@@ -55,10 +59,6 @@ def power_mean(logs: np.ndarray, weights: Any, power: float) -> tuple[np.ndarray
     return (top + np.log(total) / power)[..., 0], terms / total
 
 
-def sharpness(soft: float) -> float:
-    return 1 / soft if soft else np.inf
-
-
 @dataclass(frozen=True, eq=False)
 class LogEfficiency(ABC):
     """ψ is a power mean over the draws of their own ψ."""
@@ -66,6 +66,7 @@ class LogEfficiency(ABC):
     weights: np.ndarray
     degree: float  # the loss is linear in exp(degree ψ), or in ψ
     optima: np.ndarray | None  # for the worst case, each draw's best ψ
+    multiple: int = field(default=1, kw_only=True)  # of M, at which the loss is reported
 
     @property
     def smooth(self) -> bool:
@@ -73,8 +74,8 @@ class LogEfficiency(ABC):
 
     @property
     def precision(self) -> float:
-        """A narrower corner would lose more digits from the tangent than it gains."""
-        return 0 if self.smooth else 1e-8
+        """The width of the narrowest corner that a search should use."""
+        return 0 if self.smooth else NARROWEST
 
     @property
     def scales(self) -> bool:
@@ -89,9 +90,9 @@ class LogEfficiency(ABC):
     @abstractmethod
     def for_draw(self, k: int) -> Self: ...
 
-    @abstractmethod
     def times(self, n: int) -> Self:
-        """With the loss of `n` times the matrix, and the same ψ if that `scales`."""
+        """Returns the objective with the loss of `n` times M, and the same ψ if that `scales`."""
+        return replace(self, multiple=n * self.multiple)
 
     def is_certifiable(
         self, base: np.ndarray, A: np.ndarray, tangent: Tangent, level: float, soft: float
@@ -101,26 +102,28 @@ class LogEfficiency(ABC):
 
     @abstractmethod
     def each(self, M: np.ndarray, soft: float) -> np.ndarray:
-        """ψ of each draw, for positive definite matrices."""
+        """Returns ψ of each draw, for positive definite matrices."""
 
     @abstractmethod
     def each_tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, Hessian]: ...
 
     @abstractmethod
     def each_exactly(self, M: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """ψ and the loss of each draw, at any rank."""
+        """Returns ψ and the loss of each draw, at any rank."""
 
     def each_swap(self, M: np.ndarray, out: np.ndarray, into: np.ndarray, soft: float) -> Any:
-        """With the axes (runs, points, draws). `into` is (draws, runs or 1, points, rank, p)."""
+        """Returns ψ for (runs, points, draws). `into` is (draws, runs or 1, points, rank, p)."""
         without = M[:, None] - out.mT @ out
         return self.each(np.moveaxis(without[:, :, None] + into.mT @ into, 0, 2), soft)
 
     def swap_cost(self, rank: int, p: int) -> int:
-        """About the nanoseconds of one entry of `each_swap`."""
+        """Returns about the nanoseconds of one entry of `each_swap`."""
         return 1000 + 30 * p * p
 
     def _power(self, soft: float) -> float:
-        return self.degree if self.optima is None else -sharpness(soft)
+        if self.optima is None:
+            return self.degree
+        return -1 / soft if soft else -np.inf
 
     def combined(self, each: np.ndarray, soft: float) -> tuple[np.ndarray, np.ndarray]:
         each = np.fmax(each, -np.inf)  # in place of NaN
@@ -141,8 +144,8 @@ class LogEfficiency(ABC):
             return -float(np.exp(self.exactly(M)))
         return float(self.weights @ self.each_exactly(M)[1])
 
-    def tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, Callable[[Any], np.ndarray]]:
-        """And minus the Hessian in the weights of some points, as a function of their roots."""
+    def tangent(self, M: np.ndarray, soft: float) -> tuple[Tangent, _Curvature]:
+        """Returns the tangent of ψ at M, and its curvature there."""
         each, own_curvature = self.each_tangent(M, soft)
         value, shares = self.combined(each.value, soft)
 
