@@ -12,7 +12,7 @@ from fisherjax.matrix.table import combination, singular_note
 
 
 def directions(names: Sequence[str], inverse: Inverse) -> Any:
-    """The null space as dicts of steps. A batch gives a list for each matrix, or None for NaN."""
+    """Returns the null space as dicts of steps, or None for NaN. A batch gives a list of those."""
     if inverse.finite.ndim:
         return [directions(names, _item(inverse, i)) for i in range(len(inverse.finite))]
     return [_terms(names, v) for v in null_combinations(inverse)] if inverse.finite else None
@@ -45,6 +45,7 @@ def require_covariance(names: Sequence[str], inverse: Inverse) -> None:
 
 
 def least_direction(names: Sequence[str], inverse: Inverse) -> str:
+    """Returns the main terms of the direction of least information, as text."""
     least = inverse.least
     step = np.where(abs(least) > abs(least).max() / 10, least * inverse.scale, 0)
     return combination(_terms(names, step / step[np.argmax(abs(least))]))
@@ -54,12 +55,12 @@ def _terms(names: Sequence[str], vector: np.ndarray) -> dict[str, float]:
     return {names[int(i)]: float(vector[i]) for i in np.flatnonzero(vector)}
 
 
-def _item(inverse: Inverse, index: Any) -> Inverse:
+def _item(inverse: Inverse, index: int | tuple[int, ...]) -> Inverse:
     return Inverse(*(np.asarray(part)[index] for part in inverse))
 
 
-def _first(flags: np.ndarray, inverse: Inverse) -> tuple[str, Inverse]:
-    """The first flagged matrix of a batch, and a sentence that says which it is."""
+def _first(flags: Any, inverse: Inverse) -> tuple[str, Inverse]:
+    """Returns a phrase that locates the first flagged matrix of a batch, and its inverse."""
     index = tuple(np.argwhere(flags)[0].tolist())
     place = f"At {list(index)} in the batch ({flags.sum():,} such in all): " if index else ""
     return place, _item(inverse, index)

@@ -21,7 +21,10 @@ from fisherjax.errors import DerivativeError, ModelError, ParameterError, listin
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.models.calling import attempt
 
+type _Function = Callable[[PyTree], PyTree]
+
 _COPIES = 4  # of a Jacobian, while it is formed and multiplied by a covariance
+_LEAN_POWER = 0.45  # a quantity that leans into the null space by eps to this power is undetermined
 
 
 class FirstOrder(NamedTuple):
@@ -31,7 +34,7 @@ class FirstOrder(NamedTuple):
 
 
 def jacobian(
-    fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array, root: str = "value"
+    fn: _Function, layout: Layout, free: np.ndarray, values: Array, root: str = "value"
 ) -> FirstOrder:
     """Returns `fn` to first order. `values` holds all parameters, after any batch axes."""
     layouts: list[Layout] = []
@@ -44,9 +47,8 @@ def jacobian(
             try:
                 vector, own = ravel(result, values.dtype, root)
             except ParameterError as error:
-                raise ModelError(
-                    f"The function must return real numbers, not {result!r}."
-                ) from error
+                message = f"The function must return real numbers, not {result!r}."
+                raise ModelError(message) from error
             layouts.append(own.untraced())
             return (jnp.asarray(vector),) * 2
 
@@ -63,7 +65,7 @@ def jacobian(
 
 
 def linearise(
-    fn: Callable[..., Any], layout: Layout, free: np.ndarray, values: Array, root: str = "value"
+    fn: _Function, layout: Layout, free: np.ndarray, values: Array, root: str = "value"
 ) -> FirstOrder:
     """Returns `jacobian`, which for one direct result must be finite."""
     found = jacobian(fn, layout, free, values, root)
@@ -80,14 +82,12 @@ def linearise(
     return found
 
 
-def jacobian_at(fn: Callable[..., Any], at: Fiducial) -> FirstOrder:
-    """In the order of `at.names`. The function must not depend on what was marginalised."""
+def jacobian_at(fn: _Function, at: Fiducial) -> FirstOrder:
+    """Returns `linearise` in the order of `at.names`. `fn` must not read what was marginalised."""
     order, layout = at.order, at.layout
     if layout is None:
-        order, layout = (
-            at.all_names,
-            ravel(OrderedDict.fromkeys(at.all_names, 0.0), at.values.dtype)[1],
-        )
+        order = at.all_names
+        _, layout = ravel(OrderedDict.fromkeys(order, 0.0), at.values.dtype)
     if at.missing.issuperset(at.names):
         raise ParameterError(
             "This matrix has no values to transform. Give it some with .at(values)."
@@ -114,14 +114,14 @@ class _Known(dict[str, Any]):
         )
 
 
-def _on_known(fn: Callable[..., Any], missing: frozenset[str], params: PyTree) -> PyTree:
-    """A NaN in place of a missing value would not survive a comparison."""
+def _on_known(fn: _Function, missing: frozenset[str], params: PyTree) -> PyTree:
+    """Returns `fn(params)` without the missing values, since a comparison would hide a NaN."""
     return fn(_Known({k: v for k, v in params.items() if k not in missing}) if missing else params)
 
 
 @jit_if_traced()
 def undetermined(jacobian: Array, inverse: Inverse) -> Array:
-    """Which rows of `jacobian` lean into the null space."""
+    """Returns which rows of `jacobian` lean into the null space."""
     xp, J = namespace((jacobian, inverse)), frozen(jacobian * inverse.scale[..., None, :])
     lean = xp.linalg.norm(J @ inverse.projector, axis=-1)
-    return lean > np.finfo(J.dtype).eps ** 0.45 * xp.linalg.norm(J, axis=-1)
+    return lean > np.finfo(J.dtype).eps ** _LEAN_POWER * xp.linalg.norm(J, axis=-1)

@@ -5,19 +5,21 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.runtime.arrays import namespace, nan_unless
+from fisherjax.core.runtime.arrays import Array, namespace, nan_unless
 from fisherjax.errors import MatrixError, listing
 
+_PRINTED = 1e-5  # the relative asymmetry that printing a matrix may leave
 
-def is_uneven(matrix: Any) -> Any:
-    """Which entries differ from their mirror images by more than printing them would explain."""
+
+def is_uneven(matrix: Any) -> Array:
+    """Returns which entries differ from their mirror images by more than printing explains."""
     scale = abs(matrix.diagonal(axis1=-2, axis2=-1)) ** 0.5
     size = namespace(matrix).maximum(scale[..., None] * scale[..., None, :], abs(matrix))
-    return abs(matrix - matrix.mT) > 1e-5 * size
+    return abs(matrix - matrix.mT) > _PRINTED * size
 
 
-def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[Any, float]:
-    """The matrix in `dtype`, and the relative precision that its entries really have."""
+def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[Array, float]:
+    """Returns the matrix in `dtype`, and the relative precision that its entries really have."""
     labels = tuple(getattr(matrix, "columns", names))
     if labels != names and set(labels) & set(names):
         raise MatrixError(
@@ -41,14 +43,13 @@ def symmetric(matrix: Any, names: tuple[str, ...], dtype: np.dtype) -> tuple[Any
         at_fault = [names[i] for i in np.flatnonzero(~np.isfinite(matrix).all(axis=0))]
         raise MatrixError(f"The matrix is not finite for {listing(at_fault)}. Pass finite entries.")
     uneven = is_uneven(matrix)
-    if xp is jnp:
-        return nan_unless(
-            ~uneven.any(axis=(-2, -1), keepdims=True), (matrix + matrix.mT) / 2
-        ), rounding
-    if uneven.any():
+    if xp is np and uneven.any():
         i, j = np.argwhere(uneven)[0][-2:]
         raise MatrixError(
             f"The matrix is not symmetric: its entries for {names[i]} and {names[j]} differ. "
             "If it holds one triangle, fill in the other."
         )
-    return (matrix + matrix.mT) / 2, rounding
+    mean = (matrix + matrix.mT) / 2
+    if xp is jnp:
+        mean = nan_unless(~uneven.any(axis=(-2, -1), keepdims=True), mean)
+    return mean, rounding

@@ -16,6 +16,7 @@ from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, o
 from fisherjax.errors import ParameterError, listing
 
 _STATIC = {"static": True}
+_SAME_VALUE = 16  # roundings, within which two matrices were evaluated at one value
 
 
 @jax.tree_util.register_dataclass
@@ -31,10 +32,8 @@ class Fiducial:
     missing: frozenset[str] = field(default=frozenset(), metadata=_STATIC)
     layout: Layout | None = field(default=None, metadata=_STATIC)  # None for a flat mapping by name
     order: tuple[str, ...] = field(default=(), metadata=_STATIC)  # of the entries of the layout
-    dropped: tuple[str, ...] = field(default=(), metadata=_STATIC)
-    marginalised: frozenset[str] = field(
-        default=frozenset(), metadata=_STATIC
-    )  # the rest are fixed
+    dropped: tuple[str, ...] = field(default=(), metadata=_STATIC)  # fixed, or else marginalised
+    marginalised: frozenset[str] = field(default=frozenset(), metadata=_STATIC)
     labels: frozenset[tuple[str, str]] = field(default=frozenset(), metadata=_STATIC)
 
     @property
@@ -47,15 +46,13 @@ class Fiducial:
         return {name: labels[name] for name in self.names if name in labels}
 
     def shaped(self, vector: Array) -> PyTree:
-        """`vector`, which is in the order of `names`, in the shape of the parameters."""
-        if self.layout is None or self.dropped:
-            entries = (
-                jnp.unstack(vector, axis=-1)
-                if is_traced(vector)
-                else jax.device_put(list(np.moveaxis(np.asarray(vector), -1, 0)))
-            )
-            return dict(zip(self.names, entries, strict=True))
-        return self.layout.unravel(on_host(vector)[..., positions(self.order, self.names)])
+        """Returns `vector`, which is in the order of `names`, in the shape of the parameters."""
+        if self.layout is not None and not self.dropped:
+            return self.layout.unravel(on_host(vector)[..., positions(self.order, self.names)])
+        if is_traced(vector):
+            return dict(zip(self.names, jnp.unstack(vector, axis=-1), strict=True))
+        columns = jax.device_put(list(np.moveaxis(np.asarray(vector), -1, 0)))
+        return dict(zip(self.names, columns, strict=True))
 
     @property
     def params(self) -> PyTree:
@@ -71,7 +68,7 @@ class Fiducial:
     def labelled(self, labels: Mapping[str, str] | None) -> "Fiducial":
         if not labels:
             return self
-        if not isinstance(labels, Mapping) or not all(isinstance(v, str) for v in labels.values()):
+        if not _maps_to_text(labels):
             raise ParameterError("labels must be a dict from names to LaTeX, such as {'h': 'H_0'}.")
         positions(list(labels), self.all_names)
         return replace(self, labels=frozenset((dict(self.labels) | dict(labels)).items()))
@@ -87,9 +84,7 @@ class Fiducial:
         return replace(at, layout=None, order=()) if hides else at
 
     def renamed(self, mapping: Mapping[str, str]) -> "Fiducial":
-        if not isinstance(mapping, Mapping) or not all(
-            isinstance(v, str) for v in mapping.values()
-        ):
+        if not _maps_to_text(mapping):
             raise ParameterError("rename takes a dict from old names to new ones.")
         new = {name: name for name in self.names}
         for old, name in mapping.items():
@@ -108,7 +103,7 @@ class Fiducial:
         )
 
     def moved(self, values: PyTree, batch: tuple[int, ...]) -> "Fiducial":
-        """With other `values`: some by name, or all in the shape of `params`."""
+        """Returns this with other `values`: some by name, or all in the shape of `params`."""
         if isinstance(values, Mapping) and not batch:
             vector, named = by_name("at", values, self.all_names, on_host(self.values))
             known = set(compress(self.all_names, named))
@@ -118,17 +113,20 @@ class Fiducial:
             names = self.order if self.layout and not self.dropped else self.names
             new = fiducial(values, names, self.values.dtype, batch)
             known = set(names) - new.missing
-            given, old = _spread(new.values, names, self.all_names), on_host(self.values)
-            vector = namespace((given, old)).where(
-                np.array([n in known for n in self.all_names]), given, old
-            )
+            given, old = reordered(new.values, sources(names, self.all_names)), on_host(self.values)
+            is_given = np.array([name in known for name in self.all_names])
+            vector = namespace((given, old)).where(is_given, given, old)
         return replace(self, values=vector, missing=self.missing - known)
+
+
+def _maps_to_text(mapping: object) -> bool:
+    return isinstance(mapping, Mapping) and all(isinstance(v, str) for v in mapping.values())
 
 
 def fiducial(
     params: PyTree, names: tuple[str, ...], dtype: np.dtype, batch: tuple[int, ...]
 ) -> Fiducial:
-    """Match `params` to `names`. Its leaves may have the leading axes `batch`."""
+    """Returns `params`, matched to `names`. Its leaves may have the leading axes `batch`."""
     if hasattr(params, "keys") and all(isinstance(key, str) for key in params.keys()):  # noqa: SIM118
         params = params if isinstance(params, Mapping) else dict(params)  # a labelled Series
     leaves, tree = jax.tree.flatten(as_arrays(params, numbers_only=True))
@@ -146,60 +144,55 @@ def fiducial(
 
 
 def _matched(values: Array, layout: Layout, names: tuple[str, ...]) -> Fiducial:
-    """By name if the layout has names of its own, and otherwise in order."""
+    """Returns `values`, matched by name if the layout has its own, and otherwise in order."""
     own, layout = layout.names, layout.untraced()
     if isinstance(values, np.ndarray) and values.ndim == 1 and not np.isfinite(values).all():
         raise ParameterError("params holds a value that is not finite. Leave out an unknown one.")
-    if all(label.partition("[")[0] == "theta" for label in layout.labels) and set(own) != set(
-        names
-    ):
+    is_unnamed = all(label.partition("[")[0] == "theta" for label in layout.labels)
+    if is_unnamed and set(own) != set(names):
         if len(own) != len(names):
             raise ParameterError(
                 f"params has {len(own)} values for {len(names)} names. Give one for each name, "
                 "or a dict by name."
             )
         return Fiducial(values, names, layout=layout, order=names)
-    spread, missing = _spread(values, own, names), frozenset(names) - set(own)
+    spread, missing = reordered(values, sources(own, names)), frozenset(names) - set(own)
     return Fiducial(spread, names, missing, *(() if missing else (layout, own)))
 
 
 def sources(own: Sequence[str], names: Sequence[str]) -> np.ndarray:
-    """For each of `names`, its position in `own`, or one past the end if it is not there."""
+    """Returns the position in `own` of each of `names`, or one past the end if it is not there."""
     index = np.full(len(names), len(own))
     index[positions(own, names)] = np.arange(len(own))
     return index
 
 
-def _spread(values: Any, own: Sequence[str], names: Sequence[str]) -> Any:
+def reordered(values: Array, index: np.ndarray) -> Any:
+    """Returns `values` at an `index` from `sources`, with 0 for the names that they lack."""
     xp = namespace(values)
-    padded = xp.concatenate([values, xp.zeros((*values.shape[:-1], 1), values.dtype)], axis=-1)
-    return padded[..., sources(own, names)]
+    zero = xp.zeros((*values.shape[:-1], 1), values.dtype)
+    return xp.concatenate([on_host(values), zero], axis=-1).take(index, axis=-1)
 
 
 def merge(a: Fiducial, b: Fiducial) -> tuple[Fiducial, Array]:
-    """The union of both, and whether they agree. A direct call raises if they do not."""
+    """Returns the union of both, and whether they agree. A direct call raises if they do not."""
     names = dict.fromkeys(a.names + b.names)
-    every, xp, p = (
-        tuple(names | dict.fromkeys(a.dropped + b.dropped)),
-        namespace((a, b)),
-        len(names),
-    )
-    left, right = (_spread(on_host(f.values), f.all_names, every) for f in (a, b))
+    every = tuple(names | dict.fromkeys(a.dropped + b.dropped))
+    xp, p = namespace((a, b)), len(names)
+    left, right = (reordered(f.values, sources(f.all_names, every)) for f in (a, b))
 
     def knows(f: Fiducial) -> np.ndarray:
-        """What one term has dropped may be another quantity than the other term's of that name."""
+        # What one term has dropped may be another quantity than the other term's of that name.
         known = (set(f.names) | (set(f.dropped) - names.keys())) - f.missing
         return np.array([name in known for name in every])
 
     known_a, known_b = knows(a), knows(b)
-    rounding = 16 * max(np.finfo(f.values.dtype).eps for f in (a, b))
+    rounding = _SAME_VALUE * max(np.finfo(f.values.dtype).eps for f in (a, b))
     differs = known_a & known_b & (abs(left - right) > rounding * (abs(left) + abs(right)))
     if xp is np and differs[..., :p].any():
         left, right = np.broadcast_arrays(left, right)
-        pairs = [
-            f"{every[i[-1]]} ({left[tuple(i)]} and {right[tuple(i)]})"
-            for i in np.argwhere(differs[..., :p])
-        ]
+        places = map(tuple, np.argwhere(differs[..., :p]))
+        pairs = [f"{every[i[-1]]} ({left[i]} and {right[i]})" for i in places]
         raise ParameterError(
             f"These matrices were evaluated at different values of {listing(pairs)}, so their sum "
             "is the information at no point. Evaluate both at the same parameters, or if the "
@@ -207,9 +200,8 @@ def merge(a: Fiducial, b: Fiducial) -> tuple[Fiducial, Array]:
         )
     conflicts = differs.reshape(-1, len(every)).all(axis=0) if xp is np else False
     missing = frozenset(compress(every, ~(known_a | known_b) | conflicts))
-    whole = next(
-        (f for f in (a, b) if f.layout and len(f.all_names) == len(every) and not missing), None
-    )
+    complete = (f for f in (a, b) if f.layout and len(f.all_names) == len(every))
+    whole = None if missing else next(complete, None)
     merged = Fiducial(
         xp.where(differs & (np.arange(len(every)) >= p), np.nan, xp.where(known_a, left, right)),
         every[:p],

@@ -207,17 +207,16 @@ class Fisher:
         found = None
         if J.shape[-2] <= J.shape[-1]:
             found = transformed(*self._on_host, J, self._rounding)
-        if not found or (
-            not is_traced(found) and not found.independent.ndim and not found.independent
-        ):
+        # In a batch or a trace, NaN marks the quantities that are not independent.
+        is_direct = found and not is_traced(found) and not found.independent.ndim
+        if not found or (is_direct and not found.independent):
             raise MatrixError(
                 f"The quantities {listing(layout.names)} are not independent functions of the "
                 f"{J.shape[-1]} parameters, so they have no Fisher matrix. Transform to fewer at a "
                 "time, and leave out any that is constant."
             )
-        return self._reduced(
-            found, Fiducial(values, layout.names, layout=layout, order=layout.names)
-        )
+        at = Fiducial(values, layout.names, layout=layout, order=layout.names)
+        return self._reduced(found, at)
 
     @property
     def _on_host(self) -> tuple[Array, Doubt]:
@@ -282,13 +281,14 @@ class Fisher:
         return jax.device_put(planning.for_errors(errors, goals[named]))
 
     def _noncentrality(self, null: Mapping[str, Any] | Callable[..., Any]) -> tuple[Array, int]:
-        """And the degrees of freedom."""
+        """Returns the noncentrality of the Wald statistic, and its degrees of freedom."""
+        values: Array | float = 0
         if callable(null):
-            F, values = self.transform(null), 0
+            F = self.transform(null)
         else:
             names = self._at.names
             vector, named = by_name("null", null, names, np.zeros(len(names), self._matrix.dtype))
-            F, values = self.marginal(list(compress(names, named))), vector[named]  # type: ignore[assignment]
+            F, values = self.marginal(list(compress(names, named))), vector[named]
         inverse = F._record.inverse()
         return planning.noncentrality(on_host(F._matrix), inverse, F._at, values), len(F._at.names)
 
@@ -371,13 +371,11 @@ def evaluated_at(
     mc_error: jax.Array | None = None,
     weights: Any = None,
 ) -> Fisher:
-    """The `Fisher` of a matrix that is known to be symmetric, and a sum with these `weights`."""
-    whole, values = layout, theta
+    """Returns the `Fisher` of a matrix that is known to be symmetric, and a sum with `weights`."""
+    whole = layout.whole if isinstance(layout, Subset) else layout
+    at = Fiducial(theta, whole.names, layout=whole.untraced(), order=whole.names)
     if isinstance(layout, Subset):
-        whole, values = layout.whole, layout.filled(theta)
-    assert isinstance(whole, Layout)
-    at = Fiducial(values, whole.names, layout=whole.untraced(), order=whole.names)
-    if isinstance(layout, Subset):
+        at = replace(at, values=layout.filled(theta))
         at = at.keeping(np.flatnonzero(layout.free), marginalising=False)
     doubt = Doubt.none(matrix)._replace(onset=onset_at_zero(weights, matrix.dtype).sum())
     return assembled(matrix, at, float(np.finfo(matrix.dtype).eps), mc_error, doubt)
@@ -386,7 +384,7 @@ def evaluated_at(
 def assembled(
     matrix: Any, at: Fiducial, rounding: float, mc_error: Any = None, doubt: Doubt | None = None
 ) -> Fisher:
-    """All leaves get the same batch axes, so that `vmap` and indexing see one batch."""
+    """Returns a `Fisher` whose leaves share their batch axes, for `vmap` and indexing."""
     shape = (*matrix.shape[:-2], len(at.all_names))
     values = namespace(at.values).broadcast_to(at.values, shape)
     doubt = jax.tree.map(

@@ -14,15 +14,17 @@ from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
 
 _log_gamma = np.vectorize(math.lgamma)
+_LEAST_ALPHA = 1e-12  # 1 - alpha keeps four digits of this
 
 
-def _below(df: int, x: float) -> np.ndarray:
-    """P(χ² ≤ x) on df, df + 2, ... degrees of freedom, for as long as that is above rounding."""
+def _chi2_cdfs(df: int, x: float) -> np.ndarray:
+    """Returns P(χ² ≤ x) on df, df + 2, ... degrees of freedom, while that is above rounding."""
     a = df / 2 + np.arange(int(x / 2 + 12 * math.sqrt(x / 2) + 40))
     return np.cumsum(np.exp(a * math.log(x / 2) - x / 2 - _log_gamma(a + 1))[::-1])[::-1]
 
 
-def _root(rising: Callable[[float], float]) -> float:
+def _bisect(rising: Callable[[float], float]) -> float:
+    """Returns the positive root of an increasing function, to the last bit."""
     lo, hi = 0.0, 1.0
     while rising(hi) < 0:
         lo, hi = hi, 2 * hi
@@ -33,12 +35,12 @@ def _root(rising: Callable[[float], float]) -> float:
 
 @lru_cache(maxsize=128)
 def _acceptances(df: int, alpha: float) -> np.ndarray:
-    return _below(df, _root(lambda x: _below(df, x)[0] - (1 - alpha)))
+    return _chi2_cdfs(df, _bisect(lambda x: _chi2_cdfs(df, x)[0] - (1 - alpha)))
 
 
 def power(noncentrality: Array, df: int, alpha: float) -> Array:
-    """A noncentral χ² is a Poisson mixture of central ones."""
-    if not isinstance(alpha, Real) or not 1e-12 <= alpha < 1:
+    """Returns the power of the test. A noncentral χ² is a Poisson mixture of central ones."""
+    if not isinstance(alpha, Real) or not _LEAST_ALPHA <= alpha < 1:
         raise ParameterError(f"alpha must be a number from 1e-12 up to 1, but got {alpha!r}.")
     xp, accepted = namespace(noncentrality), _acceptances(df, float(alpha))
     j, half = np.arange(len(accepted)), xp.maximum(noncentrality[..., None] / 2, 1e-30)
@@ -49,7 +51,7 @@ def power(noncentrality: Array, df: int, alpha: float) -> Array:
 def for_power(noncentrality: Array, df: int, wanted: float, alpha: float) -> Array:
     if not isinstance(wanted, Real) or not power(np.zeros(()), df, alpha) < wanted < 1:
         raise ParameterError(f"power must be a number between alpha and 1, but got {wanted!r}.")
-    needed = _root(lambda x: float(power(np.asarray(x), df, alpha)) - wanted)
+    needed = _bisect(lambda x: float(power(np.asarray(x), df, alpha)) - wanted)
     with np.errstate(divide="ignore"):  # no sample rejects a null that is true
         return needed / noncentrality
 

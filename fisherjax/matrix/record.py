@@ -23,7 +23,7 @@ from fisherjax.core.runtime.precision import working_dtype
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.defects import directions, require_covariance
 from fisherjax.matrix.entries import symmetric
-from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, sources
+from fisherjax.matrix.fiducial import Fiducial, fiducial, merge, reordered, sources
 from fisherjax.matrix.table import simulation_note, singular_note, table
 
 
@@ -35,7 +35,7 @@ class Record(NamedTuple):
     doubt: Any = None  # a `Doubt`, which every `Fisher` has
 
     def inverse(self) -> Inverse:
-        """Refuses a matrix that has no covariance. A singular one passes."""
+        """Returns the inverse, even if singular. It refuses a matrix that has no covariance."""
         inverse = invert(self.matrix, self.rounding, self.doubt)
         require_covariance(self.at.names, inverse)
         return inverse
@@ -48,7 +48,7 @@ def recorded(
     labels: Mapping[str, str] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Record:
-    """The user's own matrix, checked."""
+    """Returns the record of the user's own matrix, checked."""
     working = working_dtype(dtype)
     listed = isinstance(names, Iterable) and not isinstance(names, str | Set)
     if not (listed and all(isinstance(name, str) for name in names)):
@@ -74,7 +74,7 @@ def from_covariance(covariance: Record) -> Record:
 
 
 def added(a: Record, b: Record) -> Record:
-    """Aligned by name, over the union."""
+    """Returns the sum, aligned by name over the union."""
     _require_one_batch(a.matrix.shape[:-2], b.matrix.shape[:-2])
     at, agree = merge(a.at, b.at)
     from_a, from_b = (sources(term.at.names, at.names) for term in (a, b))
@@ -83,7 +83,7 @@ def added(a: Record, b: Record) -> Record:
         return nan_unless(agree[..., None, None], _spread(left, from_a) + _spread(right, from_b))
 
     def joined(left: Array, right: Array) -> Array:
-        return _padded(left, from_a) + _padded(right, from_b)
+        return reordered(left, from_a) + reordered(right, from_b)
 
     error = None
     if a.mc_error is not None or b.mc_error is not None:
@@ -107,7 +107,7 @@ def multiplied(record: Record, n: Any) -> Record:
 
 
 def described(record: Record) -> str:
-    """A table of the values and the errors of one matrix, with whatever is wrong with it."""
+    """Returns a table of one matrix's values and errors, with whatever is wrong with it."""
     at, columns = record.at, {}
     if not at.missing.issuperset(at.names):
         missing = [name in at.missing for name in at.names]
@@ -129,12 +129,6 @@ def _require_one_batch(*shapes: tuple[int, ...]) -> None:
         raise MatrixError(
             f"The batch shapes {listing(shapes)} do not broadcast. Use batches of one length."
         ) from None
-
-
-def _padded(vector: Array, index: Array) -> Array:
-    xp = namespace(vector)
-    zero = xp.zeros((*vector.shape[:-1], 1), vector.dtype)
-    return xp.concatenate([on_host(vector), zero], axis=-1).take(index, axis=-1)
 
 
 def _spread(matrix: Array, index: Array) -> Array:

@@ -11,7 +11,7 @@ _MOST_ROWS = 40
 
 
 def combination(terms: Mapping[str, float], most: int = 8) -> str:
-    """`a - 2*b`."""
+    """Returns a linear combination as text, such as `a - 2*b`."""
     text = ""
     for name, value in list(terms.items())[:most]:
         size = f"{abs(value):.4g}"
@@ -36,7 +36,7 @@ def cell(value: float) -> str:
 def table(
     names: Sequence[str], columns: Mapping[str, Any], whole: bool = False, first: str = "parameter"
 ) -> str:
-    """One line for each name, with the middle left out of a long table. NaN is a blank."""
+    """Returns a line for each name, with the middle of a long table left out. NaN is a blank."""
     shown = list(range(len(names)))
     if len(shown) > _MOST_ROWS and not whole:
         shown = [*shown[: _MOST_ROWS // 2], -1, *shown[-_MOST_ROWS // 2 :]]

@@ -11,9 +11,12 @@ from fisherjax.core.runtime.arrays import Array, is_traced
 from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient
 
+_TIED = 8  # roundings, within which two eigenvalues are equal
+_MOST_UNROLLED = 12  # rows, up to which elimination is written out
+
 
 def eigh(A: Array) -> Any:
-    """Where eigenvalues are tied, the derivative does not turn their vectors into each other."""
+    """Returns eigenvalues and vectors. The derivative does not turn tied ones into each other."""
     return _traced_eigh(A) if is_traced(A) else np.linalg.eigh(A)
 
 
@@ -29,7 +32,7 @@ def _eigh_jvp(primals: Any, tangents: Any) -> Any:
     values, vectors = _traced_eigh(*primals)
     change = vectors.mT @ (tangents[0] + tangents[0].mT) @ vectors / 2
     gaps = values[..., None, :] - values[..., :, None]
-    tied = abs(gaps) <= 8 * jnp.finfo(gaps.dtype).eps * abs(values[..., None, :])
+    tied = abs(gaps) <= _TIED * jnp.finfo(gaps.dtype).eps * abs(values[..., None, :])
     turn = jnp.where(tied, 0, change / jnp.where(tied, 1, gaps))
     return (values, vectors), (change.diagonal(axis1=-2, axis2=-1), vectors @ turn)
 
@@ -51,7 +54,7 @@ def qr(A: Array) -> Any:
 
 
 @jax.custom_jvp
-def _traced_qr(A: Array) -> Any:
+def _traced_qr(A: Array) -> tuple[jax.Array, jax.Array]:
     return jnp.linalg.qr(A)
 
 
@@ -60,15 +63,16 @@ _traced_qr.defjvp(with_full_products(partial(jax.jvp, jnp.linalg.qr)))
 
 
 def solve_positive(A: Array, b: Array) -> tuple[Any, Any]:
-    """A⁻¹b, and the least pivot of A, which is not above 0 unless A is positive definite."""
+    """Returns A⁻¹b, and the least pivot, which is above 0 only if A is positive definite."""
     if not is_traced((A, b)):
         try:
             return np.linalg.solve(A, b), np.linalg.cholesky(A).diagonal().min() ** 2
         except np.linalg.LinAlgError:
             return b, np.zeros((), b.dtype)
     rows = jnp.column_stack([A, b])
-    if len(b) > 12:
-        return _by_cholesky(rows)
+    if len(b) > _MOST_UNROLLED:
+        L = jnp.linalg.cholesky(rows[:, :-1])
+        return jax.scipy.linalg.cho_solve((L, True), rows[:, -1:])[:, 0], L.diagonal().min() ** 2
     # Written out, elimination is several times faster than LAPACK on a batch.
     pivots = []
     for i in range(len(b)):
@@ -76,9 +80,3 @@ def solve_positive(A: Array, b: Array) -> tuple[Any, Any]:
         own = rows[i] / rows[i, i]
         rows = jnp.where(np.arange(len(b))[:, None] == i, own, rows - rows[:, i, None] * own)
     return rows[:, -1], jnp.stack(pivots).min()
-
-
-def _by_cholesky(rows: Array) -> tuple[jax.Array, jax.Array]:
-    L = jnp.linalg.cholesky(rows[..., :-1])
-    solution = jax.scipy.linalg.cho_solve((L, True), rows[..., -1:])[..., 0]
-    return solution, jnp.diagonal(L, axis1=-2, axis2=-1).min(axis=-1) ** 2

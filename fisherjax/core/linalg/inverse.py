@@ -18,6 +18,7 @@ ROUNDINGS = 1000
 # A lean of a null vector beyond this is real, whatever the floor. A marginal over a quadratic in
 # calendar years drifts by 1e-6.
 _MOST_DRIFT = 1e-4
+_PIVOT = 100  # an earlier name is the pivot of a null vector, unless it weighs this many times less
 
 
 class Doubt(NamedTuple):
@@ -25,8 +26,8 @@ class Doubt(NamedTuple):
 
     # Rounding has turned the null space of a singular marginal a little, and so has left up to
     # Σ floor v² of information along a direction v that has none.
-    floor: Any
-    onset: Any  # see `onset.py`
+    floor: Array
+    onset: Array  # see `onset.py`
 
     @classmethod
     def none(cls, matrix: Array) -> "Doubt":
@@ -36,14 +37,14 @@ class Doubt(NamedTuple):
 class Inverse(NamedTuple):
     """Everything but `scale` describes the matrix scaled by `rank_scale`. Batch axes lead."""
 
-    scale: Any
-    pseudo: Any  # NaN unless the matrix is finite and has no negative eigenvalue
-    undetermined: Any
-    projector: Any  # onto the null space
+    scale: Array
+    pseudo: Array  # NaN unless the matrix is finite and has no negative eigenvalue
+    undetermined: Array
+    projector: Array  # onto the null space
     least: Any  # the eigenvector of the least eigenvalue
-    finite: Any
-    indefinite: Any
-    rise: Any  # 0, with a derivative of NaN along a change that may raise the rank
+    finite: Array
+    indefinite: Array
+    rise: Array  # 0, with a derivative of NaN along a change that may raise the rank
 
     @property
     def generalised(self) -> Array:
@@ -86,43 +87,40 @@ def _in_either(flags: Array) -> Array:
 
 
 def with_unknowns(covariance: Array, unknown: Array) -> Array:
-    """With infinite variances, and NaN covariances, for the `unknown` quantities."""
-    filler = np.where(np.eye(unknown.shape[-1], dtype=bool), np.inf, np.nan).astype(
-        covariance.dtype
-    )
-    return namespace((covariance, unknown)).where(_in_either(unknown), filler, covariance)
+    """Returns `covariance`, with variance inf and covariances NaN for what is `unknown`."""
+    filler = np.where(np.eye(unknown.shape[-1], dtype=bool), np.inf, np.nan)
+    xp = namespace((covariance, unknown))
+    return xp.where(_in_either(unknown), filler.astype(covariance.dtype), covariance)
 
 
 def invert(matrix: Array, rounding: float | None = None, doubt: Doubt | None = None) -> Inverse:
-    """`rounding` is the relative precision of the entries, if it is not that of their type."""
+    """Returns the inverse. `rounding` is the entries' precision, if not that of their type."""
     rounding = rounding or float(np.finfo(matrix.dtype).eps)
     if is_traced((matrix, doubt)):
         return _traced(matrix, rounding, doubt)
     matrix, doubt = np.asarray(matrix), doubt and Doubt(*map(np.asarray, doubt))
     with np.errstate(all="ignore"):
-        return _if_plainly_positive(matrix, rounding, doubt) or _invert(matrix, rounding, doubt)
+        return _by_cholesky(matrix, rounding, doubt) or _by_eigh(matrix, rounding, doubt)
 
 
-def unit_scale(matrix: Any) -> Any:
-    """What scales the diagonal to 1, where it is not 0."""
+def unit_scale(matrix: Array) -> Array:
+    """Returns the factors that scale the diagonal to 1, where it is not 0."""
     return _inverse_roots(abs(diagonal(matrix)))
 
 
-def rank_scale(matrix: Any, rounding: float, doubt: Doubt | None) -> Any:
-    """`unit_scale`, lowered until the floor of the matrix is within the tolerance for its rank."""
+def rank_scale(matrix: Array, rounding: float, doubt: Doubt | None) -> Array:
+    """Returns `unit_scale`, lowered until the floor is within the tolerance for the rank."""
     floor = 0 if doubt is None else frozen(doubt.floor)
     return _inverse_roots(namespace(matrix).abs(diagonal(matrix)) + floor / (ROUNDINGS * rounding))
 
 
-def _inverse_roots(sizes: Any) -> Any:
+def _inverse_roots(sizes: Any) -> Array:
     xp = namespace(sizes)
     return 1 / xp.sqrt(xp.where(sizes > 0, sizes, 1))
 
 
-def _if_plainly_positive(
-    matrix: np.ndarray, rounding: float, doubt: Doubt | None
-) -> Inverse | None:
-    """Without eigenvalues, which cost three times as much."""
+def _by_cholesky(matrix: np.ndarray, rounding: float, doubt: Doubt | None) -> Inverse | None:
+    """Returns None unless the rank is plainly full. Eigenvalues cost three times as much."""
     scaled = scaled_by(scale := rank_scale(matrix, rounding, doubt), matrix)
     try:
         np.linalg.cholesky(scaled)
@@ -138,7 +136,7 @@ def _if_plainly_positive(
     return Inverse(scale, (pseudo + pseudo.mT) / 2, none, zeros, 0 * scale, fine, ~fine, rise)
 
 
-def _invert(matrix: Any, rounding: float, doubt: Doubt | None) -> Inverse:
+def _by_eigh(matrix: Array, rounding: float, doubt: Doubt | None) -> Inverse:
     xp, sizes = namespace(matrix), namespace(matrix).abs(diagonal(matrix))
     finite = xp.isfinite(matrix).all(axis=(-2, -1))
     scaled = scaled_by(scale := rank_scale(matrix, rounding, doubt), matrix)
@@ -159,17 +157,12 @@ def _invert(matrix: Any, rounding: float, doubt: Doubt | None) -> Inverse:
     drift = xp.minimum(drift, xp.sqrt(tolerance))
     if doubt is not None:
         leak = (diagonal(projector) * doubt.floor * scale * scale).sum(axis=-1, keepdims=True)
-        drift += xp.minimum(xp.sqrt(frozen(leak * abs(diagonal(pseudo)))), _MOST_DRIFT)
+        drift += xp.minimum(xp.sqrt(frozen(leak * xp.abs(diagonal(pseudo)))), _MOST_DRIFT)
     undetermined = ok & (xp.sqrt(diagonal(projector)) > drift)
     zeros = xp.zeros_like(scaled)
     if xp is not np and doubt is not None:
-        zeros = zeros_unless_rising(
-            scaled,
-            xp.broadcast_to(doubt.onset, scale.shape),
-            projector,
-            undetermined,
-            ROUNDINGS * rounding,
-        )
+        onset = xp.broadcast_to(doubt.onset, scale.shape)
+        zeros = zeros_unless_rising(scaled, onset, projector, undetermined, ROUNDINGS * rounding)
     pseudo = nan_unless(ok[..., None], (pseudo + pseudo.mT) / 2 + zeros)
     rise = diagonal(zeros).sum(axis=-1)
     least = vectors[..., :1].sum(axis=-1)
@@ -179,19 +172,19 @@ def _invert(matrix: Any, rounding: float, doubt: Doubt | None) -> Inverse:
 @partial(jax.jit, static_argnums=1)
 @with_full_products
 def _traced(matrix: jax.Array, rounding: float, doubt: Doubt | None) -> Inverse:
-    return _invert(matrix, rounding, doubt)
+    return _by_eigh(matrix, rounding, doubt)
 
 
 @jit_if_traced()
 def log_determinant(matrix: Array, inverse: Inverse) -> Array:
-    """Of a matrix with full rank. It is finite for a singular one."""
+    """Returns log det of a matrix with full rank, and something finite for a singular one."""
     xp = namespace(matrix)
     log_det = xp.linalg.slogdet(scaled_by(inverse.scale, matrix) + inverse.projector)[1]
     return nan_unless(~inverse.indefinite, log_det - 2 * xp.log(inverse.scale).sum(axis=-1))
 
 
 def square_root(matrix: np.ndarray, rounding: float) -> np.ndarray:
-    """R with RᵀR = `matrix`, and exact zeros for the eigenvalues that are rounding error."""
+    """Returns R with RᵀR = `matrix`, and exact zeros for eigenvalues that are rounding error."""
     if matrix.shape[-1] == 1:
         return np.sqrt(np.maximum(matrix, 0))
     values, vectors = np.linalg.eigh(scaled_by(unit_scale(matrix), matrix))
@@ -200,7 +193,7 @@ def square_root(matrix: np.ndarray, rounding: float) -> np.ndarray:
 
 
 def null_combinations(inverse: Inverse) -> list[np.ndarray]:
-    """A basis of one matrix's null space, in the parameters' units, with few terms in each vector.
+    """Returns a basis of one matrix's null space, in the parameters' units, with few terms.
 
     Each vector has a 1 for a parameter of its own, so unrelated degeneracies come apart.
     """
@@ -209,7 +202,7 @@ def null_combinations(inverse: Inverse) -> list[np.ndarray]:
     projector, pivots = remaining.copy(), []
     for _ in range(round(np.trace(remaining))):  # pivoted Cholesky, preferring earlier names
         weights = np.diagonal(remaining)
-        pivots.append(pivot := int(np.argmax(weights > weights.max() / 100)))
+        pivots.append(pivot := int(np.argmax(weights > weights.max() / _PIVOT)))
         remaining = remaining - np.outer(remaining[pivot], remaining[pivot]) / weights[pivot]
     pivots.sort()
     basis = np.linalg.solve(projector[np.ix_(pivots, pivots)], projector[pivots])

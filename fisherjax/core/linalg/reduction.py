@@ -22,18 +22,20 @@ from fisherjax.core.runtime.precision import with_full_products
 
 # Steps against the residual, after a product with the inverse of an ill-conditioned matrix.
 _REFINEMENTS = 2
+_PULL_MARGIN = 10  # over the largest pull that a direction with unresolved information can have
 
 
 class Reduced(NamedTuple):
     matrix: Any  # NaN if the nuisance block is indefinite
     doubt: Doubt
-    steps: Any  # W: how the parameters best follow each quantity. The matrix is Wᵀ F W.
+    steps: Array  # W: how the parameters best follow each quantity. The matrix is Wᵀ F W.
     independent: Any = np.True_
 
 
 @jit_if_traced(2, 3)
 @with_full_products
 def marginalised(F: Array, doubt: Doubt, index: tuple[int, ...], rounding: float) -> Reduced:
+    """Returns the information on the parameters at `index`, when the rest are unknown."""
     xp, p, kept = namespace((F, doubt)), F.shape[-1], np.array(index)
     rest = np.setdiff1d(np.arange(p), kept)
     C, scale, doubt = _scaled(F, doubt, rounding)
@@ -44,7 +46,7 @@ def marginalised(F: Array, doubt: Doubt, index: tuple[int, ...], rounding: float
     own = xp.broadcast_to(np.eye(len(kept), dtype=F.dtype), (*F.shape[:-2], len(kept), len(kept)))
     order = np.argsort(np.append(kept, rest))
     W = xp.concatenate([own, follow], axis=-2)[..., order, :] / scale[..., None, kept]
-    W = nan_unless(_is_at_rest(rows @ W, C, W, rounding), W)
+    W = nan_unless(_is_stationary(rows @ W, C, W, rounding), W)
     N = np.eye(p, dtype=F.dtype)[:, rest]
     return Reduced(*_along(C, doubt, W, nuisance, N, rounding), scale[..., None] * W)
 
@@ -52,7 +54,7 @@ def marginalised(F: Array, doubt: Doubt, index: tuple[int, ...], rounding: float
 @jit_if_traced(3)
 @with_full_products
 def transformed(F: Array, doubt: Doubt, J: Array, rounding: float) -> Reduced:
-    """For the quantities with the Jacobian `J`, of which there are no more than parameters."""
+    """Returns the information on the quantities with Jacobian `J`, which are p at most."""
     xp, p = namespace((F, doubt, J)), F.shape[-1]
     C, scale, doubt = _scaled(F, doubt, rounding)
     J = J * scale[..., None, :]
@@ -65,10 +67,9 @@ def transformed(F: Array, doubt: Doubt, J: Array, rounding: float) -> Reduced:
     block = K @ C @ K + Q @ Q.mT
     nuisance = invert(block, rounding, doubt._replace(floor=floor_along(K, doubt.floor)))
     W = R - K @ _solved(block, nuisance, K @ (C @ R))
-    W = nan_unless(independent[..., None, None] & _is_at_rest(K @ (C @ W), C, W, rounding), W)
-    return Reduced(
-        *_along(C, doubt, W, nuisance, frozen(K), rounding), scale[..., None] * W, independent
-    )
+    W = nan_unless(independent[..., None, None] & _is_stationary(K @ (C @ W), C, W, rounding), W)
+    matrix, doubt = _along(C, doubt, W, nuisance, frozen(K), rounding)
+    return Reduced(matrix, doubt, scale[..., None] * W, independent)
 
 
 def _scaled(F: Array, doubt: Doubt, rounding: float) -> tuple[Array, Array, Doubt]:
@@ -86,11 +87,11 @@ def _solved(A: Array, inverse: Inverse, B: Array) -> Array:
     return X
 
 
-def _is_at_rest(pull: Array, C: Array, W: Array, rounding: float) -> Array:
-    """A nuisance direction that has no information, but pulls on the others, is indefinite."""
+def _is_stationary(pull: Array, C: Array, W: Array, rounding: float) -> Array:
+    """Whether no nuisance step pulls on `W`. If one without information does, C is indefinite."""
     lengths = namespace(W).linalg.norm(frozen(W), axis=-2, keepdims=True)
     size = abs(frozen(C)).sum(axis=-1, keepdims=True).max(axis=-2, keepdims=True)
-    is_small = abs(pull) <= 10 * (ROUNDINGS * rounding * size) ** 0.5 * lengths
+    is_small = abs(pull) <= _PULL_MARGIN * (ROUNDINGS * rounding * size) ** 0.5 * lengths
     return is_small.all(axis=(-2, -1), keepdims=True)
 
 

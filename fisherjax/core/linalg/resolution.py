@@ -49,9 +49,8 @@ def resolved(C: Array, doubt: Doubt, W: Array, flat: Array, rounding: float) -> 
     CQ = C @ Q
     U, pull = xp.where(ok, Q.mT @ CQ, 0), xp.where(ok, frozen(flat.mT @ CQ), 0)
     E, share = _without_pulled(frozen(U), pull, floor_along(flat, doubt.floor), rounding)
-    floor = floor_along(fixed, doubt.floor) + share * namespace((T, U)).abs(
-        diagonal(T.mT @ frozen(U) @ T)
-    )
+    own = diagonal(T.mT @ frozen(U) @ T)
+    floor = floor_along(fixed, doubt.floor) + share * namespace((T, U)).abs(own)
     U, pull = E.mT @ U @ E, pull @ E
 
     spectrum, lengths = _spectrum(frozen(U), rounding), xp.linalg.norm(T, axis=-2)

@@ -33,14 +33,14 @@ def is_row(cells: Sequence[str]) -> bool:
 
 
 def words(line: str) -> list[str]:
-    """The cells between blanks, without the quotes that R and pandas put around them."""
+    """Returns the cells between blanks, without the quotes that R and pandas put around them."""
     if '"' not in line:
         return line.split()
     return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"(?!\S)|(\S+)', line)]
 
 
 def delimiter_of(lines: Sequence[str], choices: str) -> str | None:
-    """The one of `choices` that ends the last row with the most numbers. None for one column.
+    """Returns the choice that ends the last row with the most numbers. One column has None.
 
     The end of the file decides, because titles, names and labels may hold any delimiter.
     """
@@ -59,7 +59,7 @@ def delimiter_of(lines: Sequence[str], choices: str) -> str | None:
 
 
 def split(path: Path, text: str, delimiter: str) -> list[TextLine]:
-    """The lines that hold anything, without the empty margins that a spreadsheet adds."""
+    """Returns the lines that hold anything, without the empty margins that a spreadsheet adds."""
     if delimiter == BLANKS:
         lines = [TextLine(i, words(line)) for i, line in enumerate(text.split("\n"), 1)]
     else:
@@ -78,12 +78,12 @@ def split(path: Path, text: str, delimiter: str) -> list[TextLine]:
 
 
 def _empty_cells(cells: Sequence[str]) -> int:
-    """How many come before the first that holds anything."""
+    """Returns how many cells come before the first that holds anything."""
     return next(i for i, cell in enumerate(cells) if cell)
 
 
 def with_decimal_points(path: Path, rows: list[TextLine], delimiter: str) -> list[TextLine]:
-    """The rows with 1,234.5 or 1.234,5 as 1234.5, if all of them agree on the decimal mark."""
+    """Returns the rows with 1,234.5 or 1.234,5 as 1234.5, if all agree on the decimal mark."""
     # Semicolons suggest a locale in which 1.500 is fifteen hundred.
     telling = re.compile(f"[{_SPACES},{'.' if delimiter == ';' else ''}]")
     marked = [(i, c) for i, cells in rows for c in filter(telling.search, cells) if is_number(c)]

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.errors import MatrixError, listing
-from fisherjax.matrix.files.headings import COVARIANCE, FISHER, kind_in, only, require_kind
+from fisherjax.matrix.files.headings import COVARIANCE, FISHER, kind_in, require_kind, sole_header
 from fisherjax.matrix.files.layout import Table, named_matrix, parsed
 from fisherjax.matrix.files.text import TextLine, digits, number, read_text, refusal, require_names
 from fisherjax.matrix.record import Record, from_covariance, recorded
@@ -30,7 +31,7 @@ def read_fisher(path: Path) -> Record:
     require_kind(path, [*table.remarks, *name_says], FISHER)
     entries = _read_sidecar(sidecar)
     # Beside a sidecar, a line with none of its names is a comment in words.
-    header = only(path, _agreeing(table.headers, entries) if entries else table.headers)
+    header = sole_header(path, _agreeing(table.headers, entries) if entries else table.headers)
     if entries and not header and not table.labels:
         _require_one_each(path, entries, len(table.rows[0].cells))
         header = TextLine(1, [entry.name for entry in entries])
@@ -58,7 +59,7 @@ def read_covariance(path: Path) -> Record:
     table = _read_table(path)
     require_kind(path, table.remarks, COVARIANCE)
     entries = _read_sidecar(_sidecar(path))  # beside a chain, it lists derived parameters too
-    header = only(path, _agreeing(table.headers, entries) or table.headers)
+    header = sole_header(path, _agreeing(table.headers, entries) or table.headers)
     names, covariance = named_matrix(path, table, header)
     labels = {entry.name: entry.label for entry in entries if entry.label and entry.name in names}
     whole = recorded(covariance, names, labels=labels)
@@ -81,7 +82,7 @@ def _read_table(path: Path) -> Table:
 
 
 def _agreeing(headers: list[TextLine], entries: list[_Entry]) -> list[TextLine]:
-    """The headers that share the most names with the sidecar, and at least one."""
+    """Returns the headers that share the most names with the sidecar, and at least one."""
     shared = [len({entry.name for entry in entries} & set(header.cells)) for header in headers]
     return [header for header, n in zip(headers, shared, strict=True) if 0 < n == max(shared)]
 
@@ -107,7 +108,7 @@ def _read_sidecar(path: Path) -> list[_Entry]:
 
 
 def _entries(path: Path, numbered: list[tuple[int, str]]) -> list[_Entry]:
-    """The name, the LaTeX label and the value in each line. The last two may be missing."""
+    """Returns the name, the LaTeX label and the value in each line. The last two may be missing."""
     ends = [re.search(r"\S (\S+)$", line) for _, line in numbered]
     all_valued = all(end and number(end[1]) is not None for end in ends)
     entries = []
@@ -133,9 +134,8 @@ def fisher_texts(F: Record, path: Path) -> dict[Path, str]:
     for name, value in zip(F.at.names, np.asarray(at.values).tolist(), strict=False):
         label = " ".join(labels.get(name, "").split())
         if re.search(r"(^|\s)#", label):
-            raise refusal(
-                path, None, f"The label of {name} holds #, which starts a comment. Write \\#."
-            )
+            message = f"The label of {name} holds #, which starts a comment. Write \\#."
+            raise refusal(path, None, message)
         if name in at.missing and label and number(label.split()[-1]) is not None:
             label = f"{{{label}}}"  # or its end would be read as the value
         fields = name, label, None if name in at.missing else repr(value)
@@ -154,13 +154,12 @@ def covariance_texts(F: Record, path: Path) -> dict[Path, str]:
     return {path: _table(F, path, inverse.covariance())}
 
 
-def _table(F: Record, path: Path, matrix: object) -> str:
+def _table(F: Record, path: Path, matrix: Array) -> str:
     if odd := [repr(name) for name in F.at.names if not re.fullmatch(r"[^\s#]*[^\s#*]", name)]:
         message = (
             f"This format has no names with spaces, # or a last *. Rename {listing(odd)}, or save "
             "as .json."
         )
         raise refusal(path, None, message)
-    return "".join(
-        " ".join(row) + "\n" for row in [["#", *F.at.names], *digits(np.asarray(matrix))]
-    )
+    rows = [["#", *F.at.names], *digits(np.asarray(matrix))]
+    return "".join(" ".join(row) + "\n" for row in rows)

@@ -23,7 +23,7 @@ _KIND = re.compile(
 
 
 def names_in(text: str, count: int) -> list[str] | None:
-    """The names in a line, if some delimiter gives `count` of them. A sentence has none."""
+    """Returns the names in a line, if some delimiter gives `count` of them. A sentence has none."""
     text = _LEAD_IN.sub("", text.strip())
     if listed := re.fullmatch(r"[\[(](['\"].*['\"]),?[\])]", text):  # as Python prints a list
         text = listed[1].replace("'", '"')
@@ -39,7 +39,7 @@ def names_in(text: str, count: int) -> list[str] | None:
 
 
 def numbered_list(remarks: Sequence[tuple[int, str]]) -> list[tuple[int, str]]:
-    """The lines of a list such as CosmicFish's `1 h H_0 0.67`, without their counters."""
+    """Returns the lines of a list such as CosmicFish's `1 h H_0 0.67`, without their counters."""
     found = [(i, m) for i, text in remarks if (m := re.fullmatch(r"(\d+)[.:)]?\s+(.+)", text))]
     return [(i, m[2]) for i, m in found] if is_counting([m[1] for _, m in found]) else []
 
@@ -50,7 +50,7 @@ def is_counting(cells: Sequence[str]) -> bool:
 
 
 def kind_in(text: str) -> str | None:
-    """The first kind of matrix that `text` mentions."""
+    """Returns the first kind of matrix that `text` mentions."""
     found = _KIND.search(" ".join(re.findall(r"[a-z]+|\d+", text.lower())))
     if not found:
         return None
@@ -81,8 +81,8 @@ def require_kind(path: Path, remarks: Sequence[tuple[int | None, str]], kind: st
         raise refusal(path, line, message)
 
 
-def only(path: Path, headers: Sequence[TextLine]) -> TextLine | None:
-    """The one line that names the parameters, or None if there is none."""
+def sole_header(path: Path, headers: Sequence[TextLine]) -> TextLine | None:
+    """Returns the one line that names the parameters, or None if there is none."""
     if other := next((line for line in headers if line.cells != headers[-1].cells), None):
         message = f"Both this line and line {other.number} could name the parameters. Remove one."
         raise refusal(path, headers[-1].number, message)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ class Table(NamedTuple):
 
 
 def parsed(path: Path, text: str, *, spreadsheet: bool) -> Table:
-    """The parts of `text`. In a `spreadsheet`, a cell may hold spaces and #, or be empty."""
+    """Returns the parts of `text`. A `spreadsheet`'s cell may hold spaces and #, or be empty."""
     if not text.strip():
         raise refusal(path, 1, "The file is empty, so there are no numbers.")
     lines, comments, delimiter = _lines(path, text, spreadsheet)
@@ -62,7 +63,7 @@ def parsed(path: Path, text: str, *, spreadsheet: bool) -> Table:
 def _lines(
     path: Path, text: str, spreadsheet: bool
 ) -> tuple[list[TextLine], list[tuple[int, str]], str]:
-    """The cells, the comments and the delimiter."""
+    """Returns the cells of each line, the comments and the delimiter."""
     if stated := re.match(r'"?sep=([^\w\n"])\W*?\n', text):  # a line for Excel
         text = text[stated.end() - 1 :]
     raw = text.split("\n")
@@ -79,13 +80,13 @@ def _lines(
 
 
 def _width(rows: Sequence[TextLine]) -> int:
-    """The most common number of cells, and the larger in a tie."""
+    """Returns the most common number of cells, and the larger in a tie."""
     counts = Counter(len(cells) for _, cells in rows)
     return max(counts, key=lambda width: (counts[width], width))
 
 
 def _extent(path: Path, lines: list[TextLine], commented: bool) -> tuple[int, int]:
-    """The start and the end of the matrix among `lines`."""
+    """Returns the start and the end of the matrix among `lines`."""
     numeric = [i for i, line in enumerate(lines) if is_row(line.cells)]
     if not numeric:
         raise refusal(path, 1, "There are no numbers: the file is truncated, or holds no matrix.")
@@ -112,16 +113,16 @@ def _is_heading(lines: list[TextLine], width: int, header_above: bool) -> bool:
         return vacant and named and len(set(cells)) == len(cells) == len(below)
     if not cells[0] or set(firsts) <= set(cells[1:]):
         return vacant or not all(map(is_number, firsts))
-    # A title that holds a number
-    return (len(below) >= width - 1 and (len(cells) != width or not is_row(below[0].cells))) or (
-        len(below) >= width and all(map(is_number, firsts))
-    )
+    # A title may hold a number. It is of another width, or above a whole matrix.
+    differs = len(cells) != width or not is_row(below[0].cells)
+    is_whole_below = len(below) >= width and all(map(is_number, firsts))
+    return (len(below) >= width - 1 and differs) or is_whole_below
 
 
 def _without_last_words(
     above: list[TextLine], rows: list[TextLine]
 ) -> tuple[list[TextLine], list[TextLine]]:
-    """Both, with a last column of words put first if it labels the rows, and otherwise dropped."""
+    """Returns both with a last column of words put first if it labels the rows, or else cut."""
     last, width = [cells[-1] for _, cells in rows], _width(rows)
     if not above or len(above[-1].cells) > width or any(map(is_number, last)):
         return above, rows
@@ -129,9 +130,8 @@ def _without_last_words(
     if set(last) == set(header[: width - 1]):
         return above, [TextLine(i, [cells[-1], *cells[:-1]]) for i, cells in rows]
     if len(header) == width and len(rows) < width:
-        return [*above[:-1], TextLine(line, header[:-1])], [
-            TextLine(i, row[:-1]) for i, row in rows
-        ]
+        rows = [TextLine(i, cells[:-1]) for i, cells in rows]
+        return [*above[:-1], TextLine(line, header[:-1])], rows
     return above, rows
 
 
@@ -156,7 +156,7 @@ def _headers(
     labels: list[str],
     delimiter: str,
 ) -> list[TextLine]:
-    """The best candidates: those that repeat the labels, then those in the rows' delimiter."""
+    """Returns the likeliest headers: those that repeat the labels, or use the rows' delimiter."""
     p, corner = _width(rows), bool(labels)
     if p == 1 and above:  # any title would fit, but a single word may be the name above a unit
         rivals = [line for line in above[:-1] if " " not in line.cells[0]]
@@ -185,7 +185,7 @@ def _headers(
 
 
 def named_matrix(path: Path, table: Table, header: TextLine | None) -> tuple[list[str], np.ndarray]:
-    """The names, from `header` or else the labels, and the matrix in their order."""
+    """Returns the names, from `header` or else the labels, and the matrix in their order."""
     rows = table.rows
     if header is None and not table.labels:
         square(path, rows, p := _width(rows), table.finished)  # a fault here is the likelier cause
@@ -201,11 +201,10 @@ def named_matrix(path: Path, table: Table, header: TextLine | None) -> tuple[lis
     top, names = header or TextLine(1, table.labels)
     if table.labels:
         # An accent or a space may be encoded in two ways that look alike.
-        place = {unicodedata.normalize("NFKC", name): i for i, name in enumerate(names)}
+        normal = partial(unicodedata.normalize, "NFKC")
+        place = {normal(name): i for i, name in enumerate(names)}
         place |= {name: i for i, name in enumerate(names)}
-        order = [
-            place.get(s, place.get(unicodedata.normalize("NFKC", s), -1)) for s in table.labels
-        ]
+        order = [place.get(label, place.get(normal(label), -1)) for label in table.labels]
         if -1 in order:
             message = (
                 f"No column on line {top} is named {table.labels[order.index(-1)]}. Spell each "

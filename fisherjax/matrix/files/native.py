@@ -23,11 +23,15 @@ _SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 _MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 
 
+class _OwnClassError(Exception):
+    """The parameters are in a class of the user's, which only a pickle could restore."""
+
+
 def texts(F: Record, path: Path) -> dict[Path, str]:
-    at = F.at
+    at, columns = F.at, np.moveaxis(np.asarray(F.at.values), -1, 0)
     try:
-        tree = at.layout and _described(at.layout.unravel(np.zeros(len(at.order))))
-    except TypeError:  # a class of the user's, which only a pickle could restore
+        tree = at.layout and _tree_to_json(at.layout.unravel(np.zeros(len(at.order))))
+    except _OwnClassError:
         tree = None
     fields = {
         "format": _FORMAT,
@@ -36,10 +40,8 @@ def texts(F: Record, path: Path) -> dict[Path, str]:
         "fixed": [name for name in at.dropped if name not in at.marginalised],
         "marginalised": [name for name in at.dropped if name in at.marginalised],
         "values": {
-            name: None if name in at.missing else _listed(values)
-            for name, values in zip(
-                at.all_names, np.moveaxis(np.asarray(at.values), -1, 0), strict=True
-            )
+            name: None if name in at.missing else _listed(column)
+            for name, column in zip(at.all_names, columns, strict=True)
         },
         "labels": F.at.latex,
         "tree": tree,
@@ -56,31 +58,31 @@ def texts(F: Record, path: Path) -> dict[Path, str]:
 
 
 def _listed(array: Any) -> Any:
-    """JSON has no NaN, with which a batch marks its failures."""
+    """Returns nested lists, with None for the NaN that marks a failure, which JSON lacks."""
     numbers = np.asarray(array, float).astype(object)
     numbers[~np.isfinite(array)] = None
     return numbers.tolist()
 
 
-def _described(node: PyTree) -> dict[str, Any]:
+def _tree_to_json(node: PyTree) -> dict[str, Any]:
     kind = type(node).__name__
     if type(node) in _SEQUENCES.values():
-        return {kind: list(map(_described, node))}
+        return {kind: list(map(_tree_to_json, node))}
     if type(node) in _MAPPINGS.values() and all(isinstance(key, str | int) for key in node):
-        return {kind: [[key, _described(value)] for key, value in node.items()]}
+        return {kind: [[key, _tree_to_json(value)] for key, value in node.items()]}
     if node is None or isinstance(node, str | bool):
         return {"static": node}
     if getattr(node, "dtype", None) in (np.dtype("float32"), np.dtype("float64")):
         return {"array": node.shape}
-    raise TypeError(kind)
+    raise _OwnClassError(kind)
 
 
-def _built(description: dict[str, Any]) -> PyTree:
+def _tree_from_json(description: dict[str, Any]) -> PyTree:
     ((kind, content),) = description.items()
     if kind in _SEQUENCES:
-        return _SEQUENCES[kind](map(_built, content))
+        return _SEQUENCES[kind](map(_tree_from_json, content))
     if kind in _MAPPINGS:
-        return _MAPPINGS[kind]((key, _built(value)) for key, value in content)
+        return _MAPPINGS[kind]((key, _tree_from_json(value)) for key, value in content)
     return content if kind == "static" else np.broadcast_to(0.0, [*map(int, description["array"])])
 
 
@@ -88,15 +90,13 @@ def read(path: Path) -> Record:
     try:
         fields = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise refusal(
-            path, error.lineno, f"The JSON is truncated or damaged: {error.msg}."
-        ) from None
+        message = f"The JSON is truncated or damaged: {error.msg}."
+        raise refusal(path, error.lineno, message) from None
     except RecursionError:
         fields = None
     if not isinstance(fields, dict) or fields.get("format") != _FORMAT:
-        raise refusal(
-            path, None, "This JSON is not from Fisher.save. Pass its numbers to fj.Fisher."
-        )
+        message = "This JSON is not from Fisher.save. Pass its numbers to fj.Fisher."
+        raise refusal(path, None, message)
     if fields.get("version") != _VERSION:
         message = (
             f"The file has format version {fields.get('version')!r}, not {_VERSION}. Upgrade "
@@ -130,7 +130,8 @@ def _restored(fields: dict[str, Any]) -> Record:
         marginalised=frozenset(fields["marginalised"]),
     ).labelled(fields["labels"])
     if fields["tree"] and not missing:  # a tree has no place for a missing value
-        order, layout = tuple(fields["tree_order"]), ravel(_built(fields["tree"]), dtype)[1]
+        order = tuple(fields["tree_order"])
+        _, layout = ravel(_tree_from_json(fields["tree"]), dtype)
         if sorted(order) != sorted(at.all_names) or sum(layout.sizes) != len(order):
             raise ValueError("Its tree does not match its names.")
         at = replace(at, layout=layout, order=order)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fisherjax.errors import listing
-from fisherjax.matrix.files.headings import FISHER, only, require_kind
+from fisherjax.matrix.files.headings import FISHER, require_kind, sole_header
 from fisherjax.matrix.files.layout import named_matrix, parsed
 from fisherjax.matrix.files.text import digits, read_text, refusal
 from fisherjax.matrix.record import Record, recorded
@@ -19,7 +19,7 @@ _FORMULA = r"(?='*[=+\-@\t\r])"  # a spreadsheet would run a name that starts so
 def read(path: Path) -> Record:
     table = parsed(path, read_text(path), spreadsheet=True)
     require_kind(path, table.remarks, FISHER)
-    names, matrix = named_matrix(path, table, only(path, table.headers))
+    names, matrix = named_matrix(path, table, sole_header(path, table.headers))
     return recorded(matrix, [re.sub(f"^'{_FORMULA}", "", name) for name in names])
 
 

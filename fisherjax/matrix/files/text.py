@@ -37,12 +37,11 @@ def read_text(path: Path) -> str:
 
 
 def write_texts(texts: Mapping[Path, str]) -> None:
-    """No file is replaced until all are written in full."""
+    """Writes the files. None is replaced until all are written in full."""
     data = {path.resolve(): text.encode() for path, text in texts.items()}
     if max(map(len, data.values())) > MOST_BYTES:
-        raise refusal(
-            next(iter(texts)), None, f"{_LIMIT} Save a marginal matrix, or fewer at once."
-        )
+        message = f"{_LIMIT} Save a marginal matrix, or fewer at once."
+        raise refusal(next(iter(texts)), None, message)
     drafts = {path: path.with_name(f".{uuid.uuid4().hex}.tmp") for path in data}
     try:
         for path, draft in drafts.items():
@@ -60,7 +59,7 @@ def write_texts(texts: Mapping[Path, str]) -> None:
 
 
 def digits(matrix: np.ndarray) -> list[list[str]]:
-    """Enough to read each number back exactly."""
+    """Returns the entries with enough digits to read each back exactly."""
     return [[f"{value:.16e}" for value in row] for row in matrix.tolist()]
 
 
@@ -80,24 +79,22 @@ def require_names(path: Path, names: Sequence[str], lines: Sequence[int]) -> Non
 
 
 def square(path: Path, rows: Sequence[TextLine], p: int, finished: bool) -> np.ndarray:
-    """The symmetric matrix in `rows`. It is `finished` if a line break follows the last."""
+    """Returns the symmetric matrix in `rows`. It is `finished` if a line break follows them."""
     matrix = np.empty((min(p, len(rows)), p))
     for i, (line, cells) in enumerate(rows):
         if i == p:
             raise refusal(path, line, f"There are more than {p} rows, so the matrix is not square.")
         if len(cells) != p:
-            raise refusal(
-                path,
-                line,
+            message = (
                 f"There are {len(cells)} entries for {p} parameters, so the file is truncated or "
-                "the matrix is not square. It needs every entry, and nothing else.",
+                "the matrix is not square. It needs every entry, and nothing else."
             )
+            raise refusal(path, line, message)
         matrix[i] = np.array(list(map(number, cells)), float)
         if not np.isfinite(matrix[i]).all():
             cell = cells[np.argmin(np.isfinite(matrix[i]))]
-            raise refusal(
-                path, line, f"{cell!r} is not a finite number. Write it as in -1234.5e-6."
-            )
+            message = f"{cell!r} is not a finite number. Write it as in -1234.5e-6."
+            raise refusal(path, line, message)
     if len(rows) < p:
         message = f"The matrix ends after {len(rows)} of {p} rows: it is truncated or not square."
         raise refusal(path, rows[-1].number if rows else 1, message)
@@ -106,13 +103,12 @@ def square(path: Path, rows: Sequence[TextLine], p: int, finished: bool) -> np.n
         raise refusal(path, rows[-1].number, message)
     if (uneven := np.argwhere(np.tril(is_uneven(matrix)))).size:
         i, j = uneven[0].tolist()
-        raise refusal(
-            path,
-            rows[i].number,
+        message = (
             f"The matrix is not symmetric: entry {j + 1} is {rows[i].cells[j]}, but entry {i + 1} "
             f"of line {rows[j].number} is {rows[j].cells[i]}. If it holds one triangle, fill in "
-            "the other.",
+            "the other."
         )
+        raise refusal(path, rows[i].number, message)
     return matrix
 
 
