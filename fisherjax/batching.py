@@ -1,7 +1,7 @@
 """`vmap` for more items than memory holds, on every local device."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from functools import lru_cache
 from numbers import Number
@@ -13,7 +13,7 @@ import numpy as np
 
 from fisherjax.core.inputs.data import Unreadable
 from fisherjax.core.inputs.frames import Unusable, as_arrays
-from fisherjax.core.runtime.arrays import PyTree, aligned, inside_jit, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, aligned, inside_jit, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import cores, in_thread, lane_devices, on_cpu, require_room
 from fisherjax.core.runtime.precision import require_fitting
@@ -29,6 +29,7 @@ from fisherjax.core.tracing.jaxprs import (
 from fisherjax.errors import DataError, ModelError, is_from_callback, listing
 
 _CACHED = 1 << 17  # numbers in the largest value of a group of items
+_ACCELERATOR = 512  # times as many, off the CPU
 _STEPS = 16  # groups in one dispatch
 
 
@@ -57,10 +58,9 @@ def batch(
     if not (slot := [] if is_own else _slot(structure(jaxpr))):
         slot += _compile(jaxpr), largest_value(jaxpr)
     compiled, largest = slot
-    group = max(1, min(_CACHED * (1 if on_cpu() else 512) // largest, n))
-    on_mesh = any(
-        isinstance(v, jax.Array) and not jax.typeof(v).sharding.mesh.empty for v in consts
-    )
+    group = max(1, min(_CACHED * (1 if on_cpu() else _ACCELERATOR) // largest, n))
+    placed = [v for v in consts if isinstance(v, jax.Array)]
+    on_mesh = any(not jax.typeof(v).sharding.mesh.empty for v in placed)
     has_keys = not all(isinstance(shape.dtype, np.dtype) for shape in shapes)  # NumPy holds none
     if is_traced((items, consts)) or inside_jit() or on_mesh or has_keys or not n:
         return jax.tree.unflatten(tree, compiled(group, consts, items))
@@ -85,8 +85,8 @@ def failed(results: PyTree) -> np.ndarray:
     return np.flatnonzero(np.any([f.any(axis=tuple(range(1, f.ndim))) for f in flags], axis=0))
 
 
-def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTree]]:
-    """The arrays with items on their first axis, and the arguments for one item of each."""
+def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Array], Callable[..., PyTree]]:
+    """Returns the arrays with items on their first axis, and a function from one item to `args`."""
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
     outer: Any
     try:
@@ -117,7 +117,7 @@ def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTr
             "Put the items on the axes that in_axes names."
         )
 
-    def rebuilt(item: Any) -> PyTree:
+    def rebuilt(item: Sequence[Array]) -> PyTree:
         values = iter(item)
 
         def own_leaf(leaf: Any) -> Any:
@@ -132,20 +132,20 @@ def _mapped(args: PyTree, in_axes: Any) -> tuple[list[Any], Callable[[Any], PyTr
     return items, rebuilt
 
 
-def _is_numeric(leaf: Any) -> bool:
+def _is_numeric(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | jax.Array | Number)
 
 
 @lru_cache(maxsize=32)
 def _slot(key: Any) -> list[Any]:
-    """A place for the compiled code and the sizes of a function that has this structure."""
+    """Returns a place for the compiled code and the sizes of a function with this structure."""
     return []
 
 
-def _compile(jaxpr: Any) -> Any:
+def _compile(jaxpr: Any) -> Callable[..., list[jax.Array]]:
     @jit(0)
-    def run(group: int, consts: list[Any], items: list[Any]) -> list[jax.Array]:
-        def one(item: list[Any]) -> list[jax.Array]:
+    def run(group: int, consts: Sequence[Array], items: Sequence[Array]) -> list[jax.Array]:
+        def one(item: Sequence[Array]) -> list[jax.Array]:
             return evaluate(jaxpr, consts, *item)
 
         if group >= len(items[0]):
@@ -156,18 +156,17 @@ def _compile(jaxpr: Any) -> Any:
 
 
 class _Dispatch(NamedTuple):
-    compiled: Any
+    compiled: Callable[..., list[jax.Array]]
     group: int
     block: int  # items in one dispatch
-    items: list[Any]
+    items: Sequence[Array]
     found: list[np.ndarray]
 
-    def on(self, devices: list[Any], consts: Any, show: Callable[..., None]) -> None:
-        """Each lane takes the next block when it is free, since items may differ in their cost."""
+    def on(self, devices: list[Any], consts: Sequence[Array], show: Callable[..., None]) -> None:
+        """Fills `found`. Each lane takes the next block when it is free, as costs may differ."""
         n, lock, stop = len(self.items[0]), threading.Lock(), threading.Event()
-        run = self._replace(
-            items=[np.asarray(v) if isinstance(v.dtype, np.dtype) else v for v in self.items]
-        )
+        on_host = [np.asarray(v) if isinstance(v.dtype, np.dtype) else v for v in self.items]
+        run = self._replace(items=on_host)
         blocks = iter(range(0, n, self.block))
 
         def lane(device: Any, once: bool = False) -> None:
@@ -189,14 +188,13 @@ class _Dispatch(NamedTuple):
         for each in started:
             each.result()
 
-    def _fill(self, index: np.ndarray, consts: Any, device: Any) -> None:
-        """If the items raise an error together, halve them until the one at fault is alone."""
+    def _fill(self, index: np.ndarray, consts: Sequence[Array], device: Any) -> None:
+        """Runs these items. On an error, it halves them until the one at fault is alone."""
         padded = np.resize(index, self.block)
         try:
             items = jax.device_put([leaf[padded] for leaf in self.items], device)
-            values: list[Any] = [
-                np.asarray(v)[: len(index)] for v in self.compiled(self.group, consts, items)
-            ]
+            results = self.compiled(self.group, consts, items)
+            values: list[Any] = [np.asarray(v)[: len(index)] for v in results]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not is_from_callback(error):
                 raise

@@ -13,6 +13,14 @@ import numpy as np
 from fisherjax.errors import RegularityError, SizeError
 
 _NODES = 2_000_000
+_NARROW = 1e-3  # a box of this width, over the size of its ends, has nodes that round onto them
+_FAR = 8  # the u beyond which a function is taken to follow its power law
+_LAST_U, _LAST_U_BESIDE = 200, 24  # towards an end at 0 or infinity, and towards one at 1
+_DECAY = 1e-4  # a series that falls by less than this share in each unit of u diverges
+_NO_TAIL, _NO_GAP = 1e-14, 1e-12  # shares of the sum that need no series, and may lie past a NaN
+_FLAT_END = 1e-3  # an end where the logarithm falls by less in a unit of u may be what diverges
+_FINEST = 2e-4  # about the least volume of a cell, in u
+_ORDER = 1.7  # halving the step squares the error of a smooth function, and this is safely below 2
 
 
 class Axis(NamedTuple):
@@ -27,7 +35,7 @@ class Axis(NamedTuple):
         return np.arange(-self.reach[0], self.reach[1] + self.step / 2, self.step)
 
     def nodes(self) -> tuple[np.ndarray, np.ndarray]:
-        """And the logarithm of their derivative in u."""
+        """Returns the values of the parameter, and the logarithm of their derivative in u."""
         u, lo, hi = self.line, self.lo, self.hi
         if np.isinf(lo) and np.isinf(hi):
             return np.sinh(u), np.log(np.cosh(u))
@@ -37,15 +45,15 @@ class Axis(NamedTuple):
             return theta, np.log(abs(theta - end))
         distance = (hi - lo) / (1 + np.exp(abs(u)))
         theta = np.where(u > 0, hi - distance, lo + distance)
-        if hi - lo < 1e-3 * max(abs(lo), abs(hi)):  # nodes round onto the ends of so narrow a box
+        if hi - lo < _NARROW * max(abs(lo), abs(hi)):
             return theta, np.log(distance / (1 + np.exp(-abs(u))))
         return theta, np.log((theta - lo) * (hi - theta) / (hi - lo))
 
     def longer(self, side: int) -> "Axis | None":
-        """Unless an end that is not 0 would leave the nodes too few digits."""
+        """Returns the axis with more reach on one side, or None if nodes would lose digits."""
         end = (self.lo, self.hi)[side]
         size = self.hi - self.lo if np.isfinite(self.hi - self.lo) else max(abs(end), 1)
-        most = 200 if end == 0 or np.isinf(end) else 24 - np.log(abs(end) / size)
+        most = _LAST_U if end == 0 or np.isinf(end) else _LAST_U_BESIDE - np.log(abs(end) / size)
         if (further := min(2 * self.reach[side], most // 4 * 4)) <= self.reach[side]:
             return None
         return self._replace(reach=(self.reach[0], further) if side else (further, self.reach[1]))
@@ -58,7 +66,7 @@ class Grid(NamedTuple):
     def total(
         self, logs: np.ndarray, axis: int = 0, every: int = 1, short: int | None = None
     ) -> float:
-        """The logarithm of the integral of exp(logs).
+        """Returns the logarithm of the integral of exp(logs).
 
         On `axis` it takes only `every` so many nodes, and stops `short` on one side.
         """
@@ -67,44 +75,45 @@ class Grid(NamedTuple):
         for i, own in enumerate(self.axes):
             cut = round(4 / own.step)
             used = slice(cut * (short == 0), len(values) - cut * (short == 1), every)
-            values = _line(values[used], own.line[used]) if i == axis else _line(values, own.line)
+            values, u = (values[used], own.line[used]) if i == axis else (values, own.line)
+            values = _trapezoid(values, u)
         return float(np.log(values) + top)
 
 
-def _line(values: np.ndarray, u: np.ndarray) -> np.ndarray:
-    """The sum over the first axis, and over the series that go on from both of its ends.
+def _trapezoid(values: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """Returns the sum over the first axis, and over the series that go on from both its ends.
 
     Far out, or where nothing is left, a model may lose its digits. The series then starts earlier.
     """
     n, step, known = len(u), u[1] - u[0], ~np.isnan(values)
-    near, index = (abs(u) < 8).reshape(-1, *[1] * (values.ndim - 1)), np.indices(values.shape)[0]
+    near = (abs(u) < _FAR).reshape(-1, *[1] * (values.ndim - 1))
+    index = np.indices(values.shape)[0]
     peak = np.where(known & near, values, -1).argmax(axis=0)
     first = np.where(~known & (index < peak), index, -1).max(axis=0) + 1
     last = np.where(~known & (index > peak), index, n).min(axis=0) - 1
-    total, apart = (
-        np.where((index >= first) & (index <= last), values, 0).sum(axis=0),
-        max(1, round(1 / step)),
-    )
-    found, beyond = total, np.where(known & ((index < first) | (index > last)), values, 0)
-    for end, inward, far in (first, apart, u[first] < -8), (last, -apart, u[last] > 8):
-        outer, inner = (
-            np.take_along_axis(values, np.clip(i, 0, n - 1)[None], 0)[0]
-            for i in (end, end + inward)
-        )
+    is_summed, apart = (index >= first) & (index <= last), max(1, round(1 / step))
+    found = total = np.where(is_summed, values, 0).sum(axis=0)
+    beyond = np.where(known & ~is_summed, values, 0)
+
+    def at(i: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(values, np.clip(i, 0, n - 1)[None], 0)[0]
+
+    for end, inward, far in (first, apart, u[first] < -_FAR), (last, -apart, u[last] > _FAR):
+        outer, inner = at(end), at(end + inward)
         ratio = (outer / inner) ** (1 / apart)
-        tail = np.where(ratio**apart < 1 - 1e-4, outer * ratio / (1 - ratio), np.inf)
-        found = found + np.where(outer > 1e-14 * total, np.where(far, tail, np.nan), 0)
-    missed = (beyond * near).sum(axis=0) > 1e-12 * total
+        tail = np.where(ratio**apart < 1 - _DECAY, outer * ratio / (1 - ratio), np.inf)
+        found = found + np.where(outer > _NO_TAIL * total, np.where(far, tail, np.nan), 0)
+    missed = (beyond * near).sum(axis=0) > _NO_GAP * total
     return np.where(missed, np.nan, step * found)
 
 
-def settled(
+def converged_grid(
     logs: Callable[[np.ndarray], np.ndarray],
     axes: list[Axis],
     tolerance: float,
     refuse: Callable[[np.ndarray], None],
 ) -> Grid:
-    """A grid that integrates the first of `logs(thetas)`. `refuse` explains a NaN at a theta."""
+    """Returns a grid that integrates the first of `logs(thetas)`. `refuse` explains a NaN."""
     axes = [axis._replace(step={1: 1 / 64, 2: 0.5}.get(len(axes), 1)) for axis in axes]
     while True:
         nodes, jacobians = zip(*(axis.nodes() for axis in axes), strict=True)
@@ -118,7 +127,8 @@ def settled(
         grid = Grid(axes, found + reduce(np.add.outer, jacobians))
         if np.isnan(grid.total(grid.logs[0])):
             bad = np.argwhere(np.isnan(found[0]))
-            refuse(thetas[*bad[abs(bad / found.shape[1:] - 0.5).sum(axis=1).argmin()]])
+            from_centre = abs(bad / found.shape[1:] - 0.5).sum(axis=1)
+            refuse(thetas[*bad[from_centre.argmin()]])
         refined = [_refined(grid, i, tolerance) for i in range(len(axes))]
         if refined == axes and grid.total(grid.logs[0]) == np.inf:
             raise RegularityError("The integral diverges in the box. Move its ends inward.")
@@ -128,29 +138,27 @@ def settled(
 
 
 def _refined(grid: Grid, i: int, tolerance: float) -> Axis:
+    """Returns axis `i` with a finer step or a longer reach, or as it is if neither is needed."""
     axis, logs = grid.axes[i], grid.logs[0]
     if (whole := grid.total(logs)) == np.inf:
         profile = np.nanmax(np.moveaxis(logs, i, 0).reshape(logs.shape[i], -1), 1, initial=-np.inf)
         profile, apart = profile[profile > -np.inf], round(1 / axis.step)
-        unsettled = [profile[0] > profile[apart] - 1e-3, profile[-1] > profile[-1 - apart] - 1e-3]
+        ends = (0, apart), (-1, -1 - apart)
+        unsettled = [profile[outer] > profile[inner] - _FLAT_END for outer, inner in ends]
     else:
         half, quarter = (abs(grid.total(logs, i, every) - whole) for every in (2, 4))
-        # Halving the step squares the error of a smooth function.
-        if not (half < tolerance or (half**1.7 < tolerance and half < quarter**1.7)):
-            if axis.step > 2e-4 ** (1 / len(grid.axes)) * 1.5:
+        if not (half < tolerance or (half**_ORDER < tolerance and half < quarter**_ORDER)):
+            if axis.step > _FINEST ** (1 / len(grid.axes)) * 1.5:
                 return axis._replace(step=axis.step / 2)
             values = np.moveaxis(np.nan_to_num(np.exp(logs - whole)), i, 0)
-            roughest = (
-                abs(np.diff(values, 2, axis=0)).reshape(len(values) - 2, -1).sum(axis=1).argmax()
-            )
+            roughness = abs(np.diff(values, 2, axis=0)).reshape(len(values) - 2, -1).sum(axis=1)
+            roughest = axis.nodes()[0][roughness.argmax() + 1]
             raise RegularityError(
-                f"The integral does not settle near {axis.name} = "
-                f"{axis.nodes()[0][roughest + 1]:.4g}. It may diverge there, or have a jump or a "
-                "narrow peak. Split the box at that value, or narrow it."
+                f"The integral does not settle near {axis.name} = {roughest:.4g}. It may diverge "
+                "there, or have a jump or a narrow peak. Split the box at that value, or narrow it."
             )
-        unsettled = [
-            not abs(grid.total(logs, i, short=side) - whole) < 10 * tolerance for side in (0, 1)
-        ]
+        changes = (abs(grid.total(logs, i, short=side) - whole) for side in (0, 1))
+        unsettled = [not change < 10 * tolerance for change in changes]
     for side in np.flatnonzero(unsettled):
         if (longer := axis.longer(int(side))) and not np.isnan(logs.take(-side, axis=i)).all():
             return longer

@@ -19,6 +19,12 @@ from fisherjax.geometry.metric import Field, metric, two_points
 from fisherjax.geometry.volumes import log_volume
 from fisherjax.models.model import ModelLike
 
+_PATH_POWER = 1.4  # of the tolerance: the energy is flat at its minimum, so the path needs more
+_WIDE = 3  # a parameter whose ends differ by this factor is charted by its logarithm
+_RIDGE, _TINY = 1e-9, 1e-150  # relative and absolute, so that a singular metric can be factored
+_STALE = 0.2  # the relative change in the metric at which its second derivatives are taken again
+_STEP = 1e-6  # of a difference, as a share of the distance over which the metric changes
+
 
 @lenient
 def distance(model: ModelLike, a: PyTree, b: PyTree, x: PyTree = None, **options: Any) -> float:
@@ -46,7 +52,7 @@ def geodesic(
         raise ParameterError(f"points must be a whole number of 2 or more, but got {points!r}.")
     first, last, layout = two_points(a, b)
     g = metric(model, layout, x, options)
-    path = _shortest(g, first, last, g.tolerance**1.4)
+    path = _shortest(g, first, last, g.tolerance**_PATH_POWER)
     thetas = path.at(np.linspace(0, 1, points))[0]
     thetas[[0, -1]] = first, last
     return layout.unravel(thetas)
@@ -61,14 +67,13 @@ class _Path(NamedTuple):
     energy: float = np.inf
 
     def chart(self, t: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The positions and the velocities."""
+        """Returns the positions and the velocities at times `t`."""
         (start, end), (shapes, slopes) = self.ends, _basis(t, len(self.bends))
-        return start + t[:, None] * (
-            end - start
-        ) + shapes @ self.bends, end - start + slopes @ self.bends
+        chord = end - start
+        return start + t[:, None] * chord + shapes @ self.bends, chord + slopes @ self.bends
 
     def from_chart(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """theta, and its first two derivatives."""
+        """Returns theta, and its first two derivatives in u."""
         curved = self.unit > 0
         theta = np.where(curved, self.unit * np.sinh(u * curved), u)
         return theta, np.where(curved, self.unit * np.cosh(u * curved), 1), theta * curved
@@ -78,13 +83,13 @@ class _Path(NamedTuple):
 
 
 @cache
-def _rule(count: int) -> tuple[np.ndarray, np.ndarray]:
+def _gauss_legendre(count: int) -> tuple[np.ndarray, np.ndarray]:
     nodes, weights = legendre.leggauss(count)
     return (nodes + 1) / 2, weights / 2
 
 
 def _basis(t: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Curves that vanish at both ends, and their slopes, which are Legendre's polynomials."""
+    """Returns curves that vanish at both ends, and their slopes: Legendre's polynomials."""
     P, k = legendre.legvander(2 * t - 1, count + 1), np.arange(1, count + 1)
     return (P[:, 2:] - P[:, :-2]) / (4 * k + 2), P[:, 1:-1]
 
@@ -93,7 +98,7 @@ def _shortest(g: Field, a: np.ndarray, b: np.ndarray, tolerance: float) -> _Path
     if not np.isfinite(np.stack([a, b])).all():
         raise ParameterError("The ends of a path must be finite.")
     least, most = np.sort(abs(np.array([a, b])), axis=0)
-    unit = np.where((a * b > 0) & (most > 3 * least), least / 2, 0)
+    unit = np.where((a * b > 0) & (most > _WIDE * least), least / 2, 0)
     ends = np.where(unit > 0, np.arcsinh([a, b] / np.where(unit > 0, unit, 1)), [a, b])
     path, energy = _Path(ends, unit, np.zeros((0, len(a)))), _Energy(g)
     with np.errstate(all="ignore"):
@@ -112,7 +117,7 @@ def _shortened(energy: "_Energy", path: _Path, nodes: int, tolerance: float) -> 
     bends = np.pad(path.bends, ((0, nodes // 2 - len(path.bends)), (0, 0)))
     start = energy(path._replace(bends=bends), nodes)
     if start.failed and not len(path.bends):
-        thetas = path.at(_rule(nodes)[0])[0]
+        thetas = path.at(_gauss_legendre(nodes)[0])[0]
         bad = np.isfinite(energy.g(thetas)).all(axis=(1, 2)).argmin()
         energy.g.refuse(thetas[bad], "On the line between the points")
     if start.value == 0 or start.failed:
@@ -123,13 +128,8 @@ def _shortened(energy: "_Energy", path: _Path, nodes: int, tolerance: float) -> 
         return start if (moved.bends == bends).all() else energy(moved, nodes)
 
     free, size = np.full(bends.size, np.inf), np.asarray(start.value)
-    effort = Effort(
-        300 if nodes < 100 else 30,
-        np.asarray(1.0),
-        size,
-        np.asarray(tolerance),
-        tolerance**1.5 * size,
-    )
+    steps = 300 if nodes < 100 else 30
+    effort = Effort(steps, np.asarray(1.0), size, np.asarray(tolerance), tolerance**1.5 * size)
     found = minimise(Objective(expand), bends.ravel(), Box(-free, free), effort)
     reached = float(found.at.value) if found.status == Status.CONVERGED else np.inf
     return path._replace(bends=found.theta.reshape(bends.shape), energy=reached)
@@ -146,7 +146,7 @@ class _Energy:
         self._kept: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def __call__(self, path: _Path, nodes: int) -> Expansion:
-        t, w = _rule(nodes)
+        t, w = _gauss_legendre(nodes)
         (u, v), (shapes, slopes) = path.chart(t), _basis(t, len(path.bends))
         G, dG = self._metric(path, u)
         if not np.isfinite(dG).all() or not np.isfinite(G).all():
@@ -157,44 +157,37 @@ class _Energy:
 
         def block(left: np.ndarray, middle: np.ndarray, right: np.ndarray) -> np.ndarray:
             pairs = (w[:, None] * left)[:, :, None] * right[:, None]
-            return (
-                np.tensordot(pairs, middle, (0, 0)).transpose(0, 2, 1, 3).reshape(gradient.size, -1)
-            )
+            summed = np.tensordot(pairs, middle, (0, 0))
+            return summed.transpose(0, 2, 1, 3).reshape(gradient.size, -1)
 
         bending = np.einsum("qijkl,qi,qj->qkl", self._second(path, t, u, G, dG), v, v)
-        half = (
-            block(slopes, G, slopes)
-            + 2 * block(slopes, dGv, shapes)
-            + block(shapes, bending / 2, shapes)
-        )
+        half = block(slopes, G, slopes) + 2 * block(slopes, dGv, shapes)
+        half += block(shapes, bending / 2, shapes)
         return Expansion(value, gradient.ravel(), half + half.T, value)
 
     def _metric(self, path: _Path, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the metric in the chart, and its derivatives on a last axis."""
         theta, first, second = path.from_chart(u)
         F, dF = self.g.with_slopes(theta)
-        G, rates = (
-            F * first[:, :, None] * first[:, None],
-            (second / first)[:, :, None] * np.eye(u.shape[1]),
-        )
+        G = F * first[:, :, None] * first[:, None]
+        rates = (second / first)[:, :, None] * np.eye(u.shape[1])
         dG = dF * first[:, :, None, None] * first[:, None, :, None] * first[:, None, None]
         return G, dG + G[..., None] * (rates[:, :, None] + rates[:, None])
 
     def _second(self, path: _Path, t: np.ndarray, u: np.ndarray, G: Any, dG: Any) -> np.ndarray:
         p = u.shape[1]
-        W = np.linalg.inv(np.linalg.cholesky(G + np.eye(p) * (1e-9 * abs(G) + 1e-150)))
+        W = np.linalg.inv(np.linalg.cholesky(G + np.eye(p) * (_RIDGE * abs(G) + _TINY)))
         if self._kept:
             old, kept = (_resampled(self._kept[0], each, t) for each in self._kept[1:])
-            if abs(W @ (old - G) @ W.mT).max() < 0.2:
+            if abs(W @ (old - G) @ W.mT).max() < _STALE:
                 return kept
         rates = abs(W[:, None] @ np.moveaxis(dG, -1, 1) @ W[:, None].mT).max(axis=(2, 3))
-        sizes = np.sqrt(np.abs(diagonal(G))) + 1e-150
+        sizes = np.sqrt(np.abs(diagonal(G))) + _TINY
         length = np.linalg.norm(sizes * np.ptp(u, axis=0), axis=1, keepdims=True)
-        steps = 1e-6 / np.maximum(rates, sizes / length)
+        steps = _STEP / np.maximum(rates, sizes / length)
         moved = self._metric(path, (u[:, None] + steps[..., None] * np.eye(p)).reshape(-1, p))[1]
-        second = (
-            np.moveaxis(moved.reshape(len(t), p, p, p, p) - dG[:, None], 1, -1)
-            / steps[:, None, None, None]
-        )
+        changes = moved.reshape(len(t), p, p, p, p) - dG[:, None]
+        second = np.moveaxis(changes, 1, -1) / steps[:, None, None, None]
         self._kept = t, G, np.where(np.isfinite(second), second, 0)
         return self._kept[2]
 

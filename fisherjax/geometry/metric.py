@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
-from fisherjax.core.runtime.arrays import PyTree, inside_jit, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, inside_jit, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.precision import working_dtype
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -18,38 +18,39 @@ from fisherjax.errors import FisherError, ModelError, ParameterError, listing
 from fisherjax.information.expected import expected
 from fisherjax.models.model import ModelLike, as_model
 
-_BLOCK = 16  # points in one call
+_BLOCK, _LARGE_BLOCK, _MANY = 16, 1024, 20_000  # points in one call: for few, and for `_MANY`
+_SMALL = 4096  # numbers of data, up to which points run together
+_EXACT, _SIMULATED = 1e-8, 1e-3  # tolerances of integrals, by how the information is taken
 
 
 @dataclass(frozen=True, eq=False)
 class Field:
     """A function of theta. At a point where it would be refused, it is NaN."""
 
-    direct: Callable[[Any], Any]
+    direct: Callable[[Array], Array]
     traced: Likelihood
-    consts: list[Any]
+    consts: list[Array]
     layout: Layout | Subset
-    tolerance: float = 1e-8  # to which its integrals can be taken
+    tolerance: float = _EXACT  # to which its integrals can be taken
 
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
         return self._map(thetas, slopes=False)[0]
 
     def with_slopes(self, thetas: np.ndarray) -> list[np.ndarray]:
-        """The derivatives have the parameter on their last axis."""
+        """Returns the values and their derivatives, which have the parameter on their last axis."""
         return self._map(thetas, slopes=True)
 
     def _map(self, thetas: np.ndarray, slopes: bool) -> list[np.ndarray]:
         n = len(thetas)
-        size = _BLOCK if n < 20_000 else 1024
+        size = _BLOCK if n < _MANY else _LARGE_BLOCK
         blocks = np.resize(thetas, (-(-n // size), size, thetas.shape[1]))
         found = [_evaluate(self.traced, slopes, block, self.consts) for block in blocks]
         return [np.concatenate(parts)[:n] for parts in zip(*found, strict=True)]
 
     def refuse(self, theta: np.ndarray, context: str) -> NoReturn:
         """Raise what a direct call raises at this point."""
-        point = listing(
-            [f"{name} = {v:.6g}" for name, v in zip(self.layout.names, theta, strict=True)], 12
-        )
+        pairs = zip(self.layout.names, theta, strict=True)
+        point = listing([f"{name} = {value:.6g}" for name, value in pairs], 12)
         try:
             self.direct(theta)
         except FisherError as error:
@@ -57,31 +58,31 @@ class Field:
         raise ModelError(f"{context}, at {point}: the result or its derivative is not finite.")
 
 
-def field(fn: Callable[[Any], Any], layout: Layout | Subset, owners: Sequence[Any]) -> Field:
+def field(fn: Callable[[Array], Array], layout: Layout | Subset, owners: Sequence[Any]) -> Field:
     theta = jax.ShapeDtypeStruct((len(layout.names),), working_dtype(None))
     traced, consts = trace(fn, theta, [], 0, owners, sources=None)
     if is_traced(consts) or inside_jit():
-        raise _outside()
+        raise _traced_error()
     return Field(fn, traced, jax.device_put(consts), layout)
 
 
 def metric(model: ModelLike, layout: Layout, x: PyTree, options: dict[str, Any]) -> Field:
     simulated = []
 
-    def matrix(theta: Any) -> jax.Array:
+    def matrix(theta: Array) -> jax.Array:
         F = expected(model, layout.unravel(theta), x, **options)
         simulated.append(F.mc_error is not None)
         return F.matrix
 
     found = field(matrix, layout, as_model(model).sources)
-    return replace(found, tolerance=1e-3) if simulated[0] else found
+    return replace(found, tolerance=_SIMULATED) if simulated[0] else found
 
 
 def two_points(a: PyTree, b: PyTree, traced: bool = False) -> tuple[Any, Any, Layout]:
-    """As vectors. Only with `traced` may they be."""
+    """Returns both as vectors, and their layout. Tracers are refused unless `traced`."""
     (first, layout), (second, other) = (ravel(v, working_dtype(None)) for v in (a, b))
     if not traced and is_traced((first, second)):
-        raise _outside()
+        raise _traced_error()
     if layout.names != other.names:
         raise ParameterError(
             f"One point has the parameters {listing(layout.names)}, and the other "
@@ -92,18 +93,19 @@ def two_points(a: PyTree, b: PyTree, traced: bool = False) -> tuple[Any, Any, La
     return first, second, layout
 
 
-def _outside() -> ParameterError:
+def _traced_error() -> ParameterError:
     return ParameterError("This refines its result in Python. Call it outside jit, vmap and grad.")
 
 
 @jit(0, 1)
-def _evaluate(traced: Likelihood, slopes: bool, thetas: jax.Array, consts: list[Any]) -> Any:
+def _evaluate(traced: Likelihood, slopes: bool, thetas: jax.Array, consts: list[Array]) -> Any:
     def value(theta: jax.Array) -> list[jax.Array]:
         return traced.program(theta, *consts)
 
     def both(theta: jax.Array) -> list[jax.Array]:
-        return list(jax.jacfwd(lambda t: (value(t)[0],) * 2, has_aux=True)(theta))[::-1]
+        slope, own = jax.jacfwd(lambda t: (value(t)[0],) * 2, has_aux=True)(theta)
+        return [own, slope]
 
-    alone = total_size(traced.consts) > 4096  # points run together only if each is small
+    alone = total_size(traced.consts) > _SMALL
     f = both if slopes else value
     return jax.lax.map(f, thetas) if alone else jax.vmap(f)(thetas)

@@ -11,11 +11,11 @@ import numpy as np
 from fisherjax.core.inputs.names import by_name
 from fisherjax.core.inputs.parameters import ravel
 from fisherjax.core.linalg.inverse import invert, scaled_by, unit_scale
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.design.criteria import D
 from fisherjax.errors import InferenceError, MatrixError, ParameterError, RegularityError, listing
-from fisherjax.geometry.cubature import Axis, settled
+from fisherjax.geometry.cubature import Axis, converged_grid
 from fisherjax.geometry.metric import Field, field, metric, two_points
 from fisherjax.inference.covariance.kinds import expected_at
 from fisherjax.inference.hypotheses import require_fit
@@ -25,6 +25,11 @@ from fisherjax.matrix.defects import directions
 from fisherjax.matrix.table import singular_note
 from fisherjax.models.calling import attempt, numbers
 from fisherjax.models.model import ModelLike
+
+_UNDERFLOW = 700  # a log-density this far below the highest counts for nothing
+_TILT = 1e-5  # the step of a central difference in the cumulant function
+_LEAST_GAIN = -1e3  # in place of the -inf where the information is singular
+_INVARIANT = 1e-11  # a relative change in F that is only rounding error
 
 
 @lenient
@@ -94,31 +99,29 @@ def mutual_information(
     low, high, layout = two_points(lo, hi)
     g = metric(model, layout, x, options)
 
-    def density(theta: Any) -> jax.Array:
-        return (
-            numbers("prior", attempt("prior", "prior(params)", prior, layout.unravel(theta))).sum()
-            * 1.0
-        )
+    def density(theta: Array) -> jax.Array:
+        value = attempt("prior", "prior(params)", prior, layout.unravel(theta))
+        return numbers("prior", value).sum() * 1.0  # a flat prior may return an integer
 
     log_prior = field(density, layout, [prior])
 
     def logs(thetas: np.ndarray) -> np.ndarray:
         own, gain = log_prior(thetas), np.zeros(len(thetas))
-        live = own > np.nanmax(own, initial=-np.inf, where=own < np.inf) - 700
-        gain[live] = _log_root(g, thetas[live]) - own[live]
+        live = own > np.nanmax(own, initial=-np.inf, where=own < np.inf) - _UNDERFLOW
+        gain[live] = _half_log_det(g, thetas[live]) - own[live]
         own = np.where(np.isnan(own + gain), np.nan, np.where(live, own, -np.inf))
-        return np.stack([own, *(own + t * np.maximum(gain, -1e3) for t in (1e-5, -1e-5))])
+        return np.stack([own, *(own + t * np.maximum(gain, _LEAST_GAIN) for t in (_TILT, -_TILT))])
 
     def refuse(theta: np.ndarray) -> None:
         (log_prior if np.isnan(log_prior(theta[None])) else g).refuse(theta, "In the box")
 
     with np.errstate(all="ignore"):
-        grid = settled(logs, _axes(g, low, high), g.tolerance / 10, refuse)
+        grid = converged_grid(logs, _axes(g, low, high), g.tolerance / 10, refuse)
         # The mean of the gain is the slope of its cumulant function, whose tails are still powers.
         mass, up, down = map(grid.total, grid.logs)
     if not np.isfinite(mass + up + down):
         raise RegularityError("The prior has no mass in the box, or the information is infinite.")
-    return (up - down) / 2e-5 + mass - len(low) / 2 * math.log(2 * math.pi * math.e)
+    return (up - down) / (2 * _TILT) + mass - len(low) / 2 * math.log(2 * math.pi * math.e)
 
 
 def log_volume(g: Field, lo: np.ndarray, hi: np.ndarray) -> float:
@@ -135,8 +138,8 @@ def log_volume(g: Field, lo: np.ndarray, hi: np.ndarray) -> float:
         def whole(thetas: np.ndarray) -> np.ndarray:
             return np.where(flat, base, thetas[..., np.cumsum(~flat) - 1])
 
-        grid = settled(
-            lambda thetas: _log_root(g, whole(thetas)),
+        grid = converged_grid(
+            lambda thetas: _half_log_det(g, whole(thetas)),
             [axis for axis, constant in zip(axes, flat, strict=True) if not constant],
             g.tolerance,
             lambda theta: g.refuse(whole(theta), "In the box"),
@@ -153,7 +156,7 @@ def _axes(g: Field, lo: np.ndarray, hi: np.ndarray) -> list[Axis]:
 
 
 def _invariances(g: Field, axes: list[Axis]) -> tuple[np.ndarray, np.ndarray]:
-    """A point of the box, and along which axes F stays the same, as it does along a location."""
+    """Returns a point of the box, and along which axes F stays the same, as along a location."""
     rng, nodes = np.random.default_rng(0), [axis._replace(step=0.5).nodes()[0] for axis in axes]
     draws: list[np.ndarray] = [rng.choice(each[22:-22], len(each)) for each in nodes]
     base = np.column_stack(draws)
@@ -168,17 +171,17 @@ def _invariances(g: Field, axes: list[Axis]) -> tuple[np.ndarray, np.ndarray]:
     if len(inverse.finite) < len(own) or inverse.undetermined.any():
         return base[0], np.zeros(len(axes), bool)
     changes: list[float] = [np.abs(scaled_by(scale, F - own)).max() for F in moved]
-    return base[0], np.array(changes) < 1e-11
+    return base[0], np.array(changes) < _INVARIANT
 
 
-def _log_root(g: Field, thetas: np.ndarray) -> np.ndarray:
+def _half_log_det(g: Field, thetas: np.ndarray) -> np.ndarray:
     F = g(thetas) if len(thetas) else np.zeros((0, *[len(g.layout.names)] * 2))
     sign, logarithm = np.linalg.slogdet(scaled_by(scale := unit_scale(F), F))
     return np.where(sign <= 0, -np.inf, logarithm / 2 - np.log(scale).sum(axis=1))
 
 
 def _by_name(end: PyTree, result: Fit) -> np.ndarray:
-    """NaN for a parameter that it leaves out."""
+    """Returns an end of the box for the free parameters, with NaN for any that it leaves out."""
     whole = result._about.layout.names
     if isinstance(end, Mapping):
         vector = by_name("An end of the box", end, whole, np.full(len(whole), np.nan))[0]

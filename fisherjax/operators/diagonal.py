@@ -6,7 +6,7 @@ the diagonal is one product of the squares of a with the diagonal in δ.
 
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from fisherjax.information.expectation.job import Point
 from fisherjax.operators.form import Form
 from fisherjax.operators.product import Chunks, outputs, over_chunks
 
+type _Arrays = list[jax.Array]
+
 _NUMBERS = 1 << 22  # in flight
 _COLUMNS = 16  # of a Hessian, at once
 
@@ -31,12 +33,11 @@ class _Layer(NamedTuple):
     activation: Var
 
 
-def _layer(program: Program, piece: Var) -> _Layer | None:
+def _dense_layer(program: Program, piece: Var) -> _Layer | None:
+    """Returns the one product with a vector that reads `piece`, or None if there is none."""
     weights = piece
-    while (
-        len(uses := program.consumers.get(weights, set())) == 1 and weights not in program.outputs
-    ):
-        (op,) = uses
+    while weights not in program.outputs and len(program.consumers.get(weights, ())) == 1:
+        (op,) = program.consumers[weights]
         if op.name == "dot_general" and op.inputs[0] is not op.inputs[1]:
             side = 1 - op.inputs.index(weights)
             contracted, batch = (axes[side] for axes in op.params["dimension_numbers"])
@@ -52,17 +53,16 @@ def _layer(program: Program, piece: Var) -> _Layer | None:
 
 @lru_cache(maxsize=128)
 def _opened(form: Form) -> tuple[list[_Layer], Program]:
-    """The dense layers, and the program with a further input added to the result of each."""
+    """Returns the dense layers, and the program with an input added to the result of each."""
     program, layers = form.program, dict[Op, _Layer]()
     for piece in form.pieces:
-        if layer := _layer(program, piece):
+        if layer := _dense_layer(program, piece):
             layers.setdefault(layer.product, layer)
     nudges = {op: Var(op.outputs[0].shape, op.outputs[0].dtype) for op in layers}
 
     def nudged(op: Op) -> Op:
-        return replace(
-            op, run=lambda a, b, e: [op.run(a, b)[0] + e], inputs=(*op.inputs, nudges[op])
-        )
+        inputs = (*op.inputs, nudges[op])
+        return replace(op, run=lambda a, b, e: [op.run(a, b)[0] + e], inputs=inputs)
 
     ops = tuple(nudged(op) if op in layers else op for op in program.ops)
     results = (*form.varying, *(layer.activation for layer in layers.values()))
@@ -76,11 +76,10 @@ def diagonal(form: Form, observed: bool, at: Chunks) -> jax.Array:
 
 
 def _of_chunk(form: Form, observed: bool, point: Point, weights: jax.Array) -> list[jax.Array]:
-    """A few rows at a time, since each has its own derivatives in what is not a dense layer."""
+    """Returns a chunk's diagonal, a few rows at a time: each has derivatives of its own."""
     (layers, program), n = _opened(form), point.n
-    width = total_size((*program.inputs[: len(layers)], *form.pieces)) - total_size(
-        v.piece for v in layers
-    )
+    width = total_size((*program.inputs[: len(layers)], *form.pieces))
+    width -= total_size(layer.piece for layer in layers)
     columns = _COLUMNS if observed else total_size(form.varying)
     batches, size = equal_groups(n, _NUMBERS // (columns * (width + columns)))
     data = [jnp.resize(leaf, (batches, size, *leaf.shape[1:])) for leaf in point.data]
@@ -96,12 +95,12 @@ def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> li
     nudges, run = program.inputs[: len(layers)], form.body.reversible(program)
     at = [jnp.zeros(var.shape, var.dtype) for var in nudges] + [pieces[var] for var in others]
 
-    def moved(row: list[Any], at: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
+    def moved(row: _Arrays, at: _Arrays) -> tuple[_Arrays, _Arrays]:
         own = pieces | dict(zip(others, at[len(layers) :], strict=True))
         values = run(*at[: len(layers)], *own.values(), *row, *consts)
         return values[:count], values[count:]
 
-    def of_sandwich(row: list[Any], cotangents: list[jax.Array], F: jax.Array) -> Any:
+    def of_sandwich(row: _Arrays, cotangents: _Arrays, F: jax.Array) -> tuple[_Arrays, _Arrays]:
         _, pull, activations = jax.vjp(partial(moved, row), at, has_aux=True)
 
         def entries(J: jax.Array) -> jax.Array:
@@ -111,7 +110,7 @@ def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> li
 
         return list(map(entries, jax.vmap(pull)(cotangents)[0])), activations
 
-    def of_hessian(row: list[Any], w: jax.Array) -> Any:
+    def of_hessian(row: _Arrays, w: jax.Array) -> tuple[_Arrays, _Arrays]:
         def loss(flat: jax.Array) -> jax.Array:
             return -jnp.sum(w * moved(row, split_like(flat, (*nudges, *others)))[0][0])
 
@@ -125,14 +124,10 @@ def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> li
     else:
         values = outputs(form, list(pieces.values()), consts, data, n)
         head = form.head(values, point, moving := values[:count])
-        pull, shape = (
-            jax.linear_transpose(head.columns, moving),
-            jax.eval_shape(head.columns, moving).shape,
-        )
-        units = jnp.eye(shape[1], dtype=theta.dtype)
-        cotangents = jax.vmap(lambda unit: pull(jnp.broadcast_to(unit, shape))[0], out_axes=1)(
-            units
-        )
+        pull = jax.linear_transpose(head.columns, moving)
+        shape = jax.eval_shape(head.columns, moving).shape
+        pull_each = jax.vmap(lambda unit: pull(jnp.broadcast_to(unit, shape))[0], out_axes=1)
+        cotangents = pull_each(jnp.eye(shape[1], dtype=theta.dtype))
         sizes, activations = jax.vmap(of_sandwich)(data, cotangents, head.weighted(weights))
 
     found = {var: own.sum(axis=0) for var, own in zip(others, sizes[len(layers) :], strict=True)}

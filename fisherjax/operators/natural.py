@@ -5,20 +5,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.runtime.arrays import PyTree, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, nan_unless
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import ParameterError
 from fisherjax.models.model import ModelLike, as_model
 from fisherjax.operators.building import build
-from fisherjax.operators.operator import solved
+from fisherjax.operators.operator import SINGLE_TOLERANCE, solved
 
 if TYPE_CHECKING:
     import optax
 
+_TOLERANCE = 1e-8  # of the residual in float64: a step needs fewer digits than `Operator.solve`
+
 
 class NaturalState(NamedTuple):
     count: Any
-    residual: Any  # of the last solve, relative to the gradient
+    residual: Array  # of the last solve, relative to the gradient
 
 
 def natural_gradient(
@@ -67,7 +69,7 @@ def natural_gradient(
         op, n = build(model, params, given["x"], given.get("y"), kind, given.get("weights"), False)
         leaves, layout = op._read(updates)
         ridge = n * (damping(state.count) if callable(damping) else damping)
-        usual = 1e-8 if op._at.theta.dtype == np.float64 else 1e-5
+        usual = _TOLERANCE if op._at.theta.dtype == np.float64 else SINGLE_TOLERANCE
         goal = usual if tolerance is None else tolerance
         found, residual, _ = solved(op, leaves, ridge, 0.0, goal, max_steps, 1)
         steps = [

@@ -7,9 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fisherjax.core.inputs.parameters import Layout, laid_out, split
-from fisherjax.core.runtime.arrays import PyTree, inside_jit, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, PyTree, inside_jit, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.runtime.settings import lenient_methods
@@ -20,7 +21,12 @@ from fisherjax.operators.form import Form
 from fisherjax.operators.lanczos import leading
 from fisherjax.operators.product import Chunks, Linearised, product
 
+type _State = tuple[jax.Array, jax.Array, jax.Array]
+
 _STATIC = {"static": True}
+_TOLERANCE, SINGLE_TOLERANCE = 1e-10, 1e-5  # of a solve's residual, in float64 and in float32
+_CONFIRMED = 0.6  # a solve stands if its error is within the tolerance to this power
+_ROUNDS = 3  # one solve, and up to two for its error
 
 
 @lenient_methods
@@ -34,7 +40,7 @@ class Operator:
 
     _at: Chunks
     _kept: Linearised | None
-    _ok: Any
+    _ok: Array
     _form: Form = field(metadata=_STATIC)
     _layout: Layout = field(metadata=_STATIC)
     kind: str = field(metadata=_STATIC)
@@ -89,11 +95,11 @@ class Operator:
         if not is_traced(damping) and not (np.ndim(damping) == 0 and 0 <= damping < np.inf):
             raise ParameterError(f"damping must be one number of 0 or more, but got {damping!r}.")
         (leaves, layout), dtype = self._read(v), self._at.theta.dtype
-        tolerance = tolerance or (1e-10 if dtype == np.float64 else 1e-5)
+        tolerance = tolerance or (_TOLERANCE if dtype == np.float64 else SINGLE_TOLERANCE)
         # The squared scores give the units of a Hessian, at less cost than its own diagonal.
         sizes = diagonal(self._form, False, self._at)
-        found, residual, error = solved(self, leaves, damping, sizes, tolerance, max_steps, 3)
-        ok = (residual <= tolerance**0.6) & (error <= tolerance**0.6)
+        found, residual, error = solved(self, leaves, damping, sizes, tolerance, max_steps, _ROUNDS)
+        ok = (residual <= tolerance**_CONFIRMED) & (error <= tolerance**_CONFIRMED)
         if is_traced(ok):
             found = [nan_unless(ok, leaf) for leaf in found]
         elif not ok:
@@ -127,7 +133,7 @@ class Operator:
             raise ParameterError(f"draws must be a whole number of 1 or more, but got {draws!r}.")
         return _hutchinson(self, split_key(key, 1)[0], draws)
 
-    def _read(self, v: PyTree) -> tuple[list[Any], Layout]:
+    def _read(self, v: PyTree) -> tuple[list[Array], Layout]:
         leaves, layout = laid_out(v)
         found, wanted = _described(layout), _described(self._layout)
         if found != wanted:
@@ -138,24 +144,20 @@ class Operator:
         return leaves, layout
 
     def _times(self, v: jax.Array) -> jax.Array:
-        found = product(
-            self._form, self.kind == "observed", self._at, self._kept, self._form.cut(v)
-        )
+        is_observed = self.kind == "observed"
+        found = product(self._form, is_observed, self._at, self._kept, self._form.cut(v))
         return nan_unless(self._ok, self._form.joined(found))
 
-    def _flattened(self, leaves: list[Any]) -> jax.Array:
+    def _flattened(self, leaves: list[Array]) -> jax.Array:
         return jnp.concatenate([jnp.ravel(leaf).astype(self._at.theta.dtype) for leaf in leaves])
 
 
 def _described(layout: Layout) -> list[str]:
-    return [
-        f"{label} {s}"
-        for label, s in zip(layout.labels, layout.shapes, strict=True)
-        if s is not None
-    ]
+    pairs = zip(layout.labels, layout.shapes, strict=True)
+    return [f"{label} {shape}" for label, shape in pairs if shape is not None]
 
 
-def _like(flat: jax.Array, leaves: list[Any]) -> list[jax.Array]:
+def _like(flat: jax.Array, leaves: list[Array]) -> list[jax.Array]:
     return split(flat, [jnp.shape(leaf) for leaf in leaves])
 
 
@@ -163,12 +165,12 @@ _flat = jit()(Operator._times)
 
 
 @jit()
-def _apply(op: Operator, leaves: list[Any]) -> list[jax.Array]:
+def _apply(op: Operator, leaves: list[Array]) -> list[jax.Array]:
     return _like(op._times(op._flattened(leaves)), leaves)
 
 
 @jit()
-def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
+def _hutchinson(op: Operator, key: jax.Array, draws: int) -> jax.Array:
     def add(i: jax.Array, total: jax.Array) -> jax.Array:
         signs = jax.random.rademacher(jax.random.fold_in(key, i), total.shape, total.dtype)
         return total + signs * op._times(signs)
@@ -179,16 +181,17 @@ def _hutchinson(op: Operator, key: jax.Array, draws: Any) -> jax.Array:
 @jit(6)
 def solved(
     op: Operator,
-    leaves: list[Any],
-    damping: Any,
-    sizes: Any,
-    tolerance: Any,
-    max_steps: Any,
+    leaves: list[Array],
+    damping: ArrayLike,
+    sizes: ArrayLike,
+    tolerance: ArrayLike,
+    max_steps: int,
     rounds: int,
 ) -> tuple[list[jax.Array], jax.Array, jax.Array]:
-    """And the relative residual and last correction, in units that make the diagonal `sizes` 1.
+    """Returns the solution, the relative residual and the relative size of the last correction.
 
-    A small residual can hide a large error. Each later round solves for that error.
+    Both are in units that make the diagonal `sizes` 1. A small residual can hide a large error, so
+    each later round solves for that error.
     """
     v, dtype = op._flattened(leaves), np.dtype(op._at.theta.dtype)
     damping, tolerance = jnp.asarray(damping, dtype), jnp.asarray(tolerance, dtype)
@@ -201,22 +204,18 @@ def solved(
     def size(u: jax.Array) -> jax.Array:
         return jnp.maximum(jax.lax.stop_gradient(abs(u).max()), jnp.finfo(dtype).tiny)
 
-    def refine(state: tuple[Any, Any, Any], _: None) -> tuple[tuple[Any, Any, Any], None]:
+    def refine(state: _State, _: None) -> tuple[_State, None]:
         u, residual, change = state
-        b = jnp.where(change > tolerance**0.6, residual, 0)  # whose squares must not underflow
-        step = (
-            size(b)
-            * jax.scipy.sparse.linalg.cg(scaled, b / size(b), tol=tolerance, maxiter=max_steps)[0]
-        )
-        change = jnp.where(change > tolerance**0.6, size(step) / size(u + step), change)
+        is_unconfirmed = change > tolerance**_CONFIRMED
+        b = jnp.where(is_unconfirmed, residual, 0)
+        unit = b / size(b)  # whose squares do not underflow
+        step = jax.scipy.sparse.linalg.cg(scaled, unit, tol=tolerance, maxiter=max_steps)[0]
+        step = size(b) * step
+        change = jnp.where(is_unconfirmed, size(step) / size(u + step), change)
         return (u + step, scale * v - scaled(u + step), jnp.where(v.any(), change, 0)), None
 
     with full_products(dtype):
-        u, residual, change = jax.lax.scan(
-            refine, (0 * v, scale * v, jnp.ones((), dtype)), length=rounds
-        )[0]
-    return (
-        _like(nan_unless(op._ok, scale * u), leaves),
-        size(residual) / size(scale * v) * v.any(),
-        change,
-    )
+        start = 0 * v, scale * v, jnp.ones((), dtype)
+        u, residual, change = jax.lax.scan(refine, start, length=rounds)[0]
+    solution = _like(nan_unless(op._ok, scale * u), leaves)
+    return solution, size(residual) / size(scale * v) * v.any(), change

@@ -25,10 +25,11 @@ from fisherjax.models.model import ModelLike
 from fisherjax.plot.style import COLOURS, LEVELS, axes, deviance, ellipse, legend, plain
 
 _MOST = 36  # histograms
+_TOP = 1.7  # of a profile's axis, as a multiple of the deviance at the interval's ends
 
 
 def _chosen(result: Fit, names: str | Sequence[str], count: int) -> tuple[Any, ...]:
-    """The solution, and the places, the estimates and the covariance of `count` parameters."""
+    """Returns the solution, and the index, estimates and covariance of `count` parameters."""
     if not isinstance(result, Fit):
         raise ParameterError(f"This plot takes a result of fj.fit, not a {type(result).__name__}.")
     result._require_likelihood("This plot")
@@ -53,7 +54,7 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     cuts = [deviance(level) for level in LEVELS]
 
     def evaluate(lo: Any, hi: Any, count: int) -> tuple[np.ndarray, ...]:
-        """On a grid in standard errors, along the axes of the ellipse."""
+        """Returns a grid along the ellipse's axes, in errors and as values, and its deviances."""
         steps = np.stack(np.meshgrid(*np.linspace(lo, hi, count).T), axis=-1)
         grid = centre + steps @ np.linalg.cholesky(covariance).T
         return steps, grid, deviances(solution, index, grid, 3 * cuts[-1])
@@ -68,10 +69,9 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     root, edges = np.sqrt(np.maximum(found, 0)), np.sqrt([0, *cuts])
     fills = [to_rgba(colour, 0.55), to_rgba(colour, 0.22)]
     ax.contourf(x, y, root, edges, colors=fills)
+    dashed: dict[str, Any] = {"color": COLOURS[1], "linestyle": "--"}
     for level in LEVELS:
-        ax.add_artist(
-            ellipse(centre, covariance, level, fill=False, color=COLOURS[1], linestyle="--")
-        )
+        ax.add_artist(ellipse(centre, covariance, level, fill=False, **dashed))
     ax.plot(*centre, "k+")
     half_width: np.ndarray = edges[-1] * np.diag(covariance) ** 0.5
     enclosed: np.ndarray = grid[found < cuts[-1]]
@@ -81,10 +81,9 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     lo, hi = lo - 0.12 * (hi - lo), hi + [0.12, 0.3] * (hi - lo)
     first, second = (plain(result.names[i]) for i in index)
     ax.set(xlim=(lo[0], hi[0]), ylim=(lo[1], hi[1]), xlabel=first, ylabel=second)
-    handles = Patch(facecolor=fills[0]), Line2D([], [], color=COLOURS[1], linestyle="--")
-    legend(
-        ax, handles, ["likelihood, 68% and 95%", "Fisher"], loc="upper center", ncols=2, fontsize=9
-    )
+    handles = Patch(facecolor=fills[0]), Line2D([], [], **dashed)
+    texts = ["likelihood, 68% and 95%", "Fisher"]
+    legend(ax, handles, texts, loc="upper center", ncols=2, fontsize=9)
     return ax
 
 
@@ -99,24 +98,17 @@ def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = No
     steps = np.sqrt(cut) * np.sinh(np.linspace(-2.5, 2.5, 121))
     x = centre + error * steps
     found = deviances(solution, index, x[:, None], 3 * cut)
-    shown = x[(found < 1.7 * cut) | (steps**2 < 1.7 * cut)]
+    shown = x[(found < _TOP * cut) | (steps**2 < _TOP * cut)]
     ax = axes(ax)
     lines = [
         *ax.plot(x, found, color=COLOURS[0]),
         *ax.plot(x, steps**2, "--", color=COLOURS[1]),
         ax.axhline(cut, color="0.4", linestyle=":", linewidth=1),
     ]
-    ax.set(xlim=(shown[0], shown[-1]), ylim=(0, 1.7 * cut), xlabel=plain(result.names[index[0]]))
+    ax.set(xlim=(shown[0], shown[-1]), ylim=(0, _TOP * cut), xlabel=plain(result.names[index[0]]))
     ax.set_ylabel("−2 Δ log-likelihood")
-    legend(
-        ax,
-        lines,
-        ["profile", "quadratic", f"{100 * level:g}%"],
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1),
-        ncols=3,
-        fontsize=9,
-    )
+    texts = ["profile", "quadratic", f"{100 * level:g}%"]
+    legend(ax, lines, texts, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=9)
     return ax
 
 
@@ -131,10 +123,8 @@ def scores(
     fig: Figure | None = None,
 ) -> Figure:
     """A histogram of each parameter's scores, for up to 36. Their variance is its information."""
-    S, known = (
-        np.asarray(observed.scores(model, params, y, x)),
-        ravel(params, np.dtype(float))[1].names,
-    )
+    S = np.asarray(observed.scores(model, params, y, x))
+    known = ravel(params, np.dtype(float))[1].names
     index = range(len(known)) if names is None else selected(names, known).tolist()
     if len(index) > _MOST:
         raise ParameterError(f"scores shows up to {_MOST} parameters. Choose them with names=.")

@@ -38,25 +38,18 @@ def design(d: Design, names: str | Sequence[str] | None = None, *, ax: Axes | No
     shown = (varying[:2] if len(varying) else [0]) if names is None else selected(names, labels)
     if len(shown) not in (1, 2):
         raise DesignError(f"This plot shows one or two coordinates, but got {len(shown)}.")
-    support, index = np.unique(
-        coordinates(space, d._points)[1][:, shown], axis=0, return_inverse=True
-    )
+    _, points = coordinates(space, d._points)
+    support, index = np.unique(points[:, shown], axis=0, return_inverse=True)
     weights, ax = np.bincount(index.ravel(), d.weights), axes(ax)
-    marks: dict[str, Any] = {
-        "s": 15 + 120 * weights / weights.max(),
-        "color": COLOURS[1],
-        "zorder": 3,
-        "clip_on": False,
-    }
-    others = bool(set(varying) - set(shown))
+    areas = 15 + 120 * weights / weights.max()
+    marks: dict[str, Any] = {"s": areas, "color": COLOURS[1], "zorder": 3, "clip_on": False}
+    x, height = _highest(checked[:, shown], d.sensitivity, binned=bool(set(varying) - set(shown)))
     if len(shown) == 1:
-        x, height = _highest(checked[:, shown], d.sensitivity, others)
         ax.plot(x[:, 0], height, color=COLOURS[0])
         ax.axhline(1, color="0.5", linestyle="--", linewidth=1)
         ax.scatter(support[:, 0], np.interp(support[:, 0], x[:, 0], height), **marks)
         ax.set(xlabel=plain(labels[shown[0]]), ylabel="sensitivity")
         return ax
-    x, height = _highest(checked[:, shown], d.sensitivity, others)
     colours: Any
     if np.linalg.matrix_rank(x - x[0]) == 2 and np.ptp(height) > 0:
         colours = ax.tricontourf(x[:, 0], x[:, 1], height, levels=12, cmap="Blues")
@@ -69,7 +62,7 @@ def design(d: Design, names: str | Sequence[str] | None = None, *, ax: Axes | No
 
 
 def _highest(x: np.ndarray, height: np.ndarray, binned: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The highest point at each place, or in each bin, in the order of the places."""
+    """Returns the highest point at each place, or in each bin, in the order of the places."""
     order, places = np.argsort(-height), x
     if binned:
         count = _BINS // 3 ** (x.shape[1] - 1) // 2 * 2

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -23,19 +24,17 @@ def axes(ax: Axes | None) -> Axes:
 
 
 def deviance(level: float) -> float:
-    """At the edge of a region in two parameters."""
+    """Returns the deviance at the edge of a confidence region in two parameters."""
     return -2 * math.log1p(-level)
 
 
 def caption(name: str, labels: Mapping[str, str]) -> str:
-    """The LaTeX label if Matplotlib can set it, and otherwise the name, as plain text."""
+    """Returns the LaTeX label if Matplotlib can set it, and otherwise the name, as plain text."""
     if name in labels:
         formula = f"${labels[name].strip('$')}$"
-        try:
+        with suppress(ValueError):
             MathTextParser("path").parse(formula)
-        except ValueError:
-            return plain(name)
-        return formula
+            return formula
     return plain(name)
 
 
@@ -58,8 +57,6 @@ def ellipse(centre: Any, covariance: np.ndarray, level: float, **style: Any) -> 
     major = (a + c) / 2 + math.hypot((a - c) / 2, b)
     minor = max(a * c - b * b, 0) / major  # a difference would vanish if the units are far apart
     angle = math.degrees(math.atan2(2 * b, abs(a - c)) / 2)
-    sizes = (major, minor) if a >= c else (minor, major)
-    width, height = (2 * math.sqrt(size) for size in sizes)
-    return Ellipse(
-        (centre[0], centre[1]), width, height, angle=angle if a >= c else -angle, **style
-    )
+    long, short = 2 * math.sqrt(major), 2 * math.sqrt(minor)
+    width, height, angle = (long, short, angle) if a >= c else (short, long, -angle)
+    return Ellipse((centre[0], centre[1]), width, height, angle=angle, **style)

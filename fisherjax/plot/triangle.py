@@ -68,6 +68,7 @@ def corner(
     latex = {name: label for F in reversed(fishers) for name, label in F.labels.items()}
     centres = {name: value for part in reversed(parts) for name, value in part.values.items()}
     limits = {name: _limits(name, parts, centres.get(name, 0)) for name in shown}
+    captions = {name: ("" if name in centres else "Δ ") + caption(name, latex) for name in shown}
 
     p = len(shown)
     side = 1.0 + p * (1.7 if p < 4 else 1.25 if p < 7 else 1.0) + 0.8 * (p == 1)
@@ -81,20 +82,11 @@ def corner(
             else:
                 ax.set_ylim(limits[y])
                 _ellipses(ax, (x, y), parts, centres, levels)
-            captions = [
-                caption(n, latex) if n in centres else f"Δ {caption(n, latex)}" for n in (x, y)
-            ]
-            _decorate(
-                ax,
-                captions[0] if row == p - 1 else None,
-                captions[1] if column == 0 < row else None,
-                p,
-            )
+            below = captions[x] if row == p - 1 else None
+            _decorate(ax, below, captions[y] if column == 0 < row else None, p)
     fig.align_labels()
     if labels is not None:
-        handles = [
-            Patch(facecolor=to_rgba(part.colour, 0.55), edgecolor=part.colour) for part in parts
-        ]
+        handles = [Patch(facecolor=to_rgba(f.colour, 0.55), edgecolor=f.colour) for f in parts]
         legend(fig, handles, labels, loc="upper right", fontsize=9 + 0.6 * min(p, 10))
     fig.tight_layout(pad=0.5, h_pad=0, w_pad=0)
     return fig
@@ -102,12 +94,11 @@ def corner(
 
 def _shown(fishers: list[Fisher], names: str | Sequence[str] | None) -> list[str]:
     known = list(dict.fromkeys(name for F in fishers for name in F.names))
-    shared = set.intersection(*(set(F.names) for F in fishers))
-    shown = (
-        [n for n in known if n in shared]
-        if names is None
-        else [known[i] for i in selected(names, known)]
-    )
+    if names is None:
+        shared = set.intersection(*(set(F.names) for F in fishers))
+        shown = [name for name in known if name in shared]
+    else:
+        shown = [known[i] for i in selected(names, known)]
     if not 0 < len(shown) <= _MOST or any(set(shown).isdisjoint(F.names) for F in fishers):
         raise ParameterError(
             f"corner shows 1 to {_MOST} parameters, with some of each forecast's, but would show "
@@ -131,10 +122,9 @@ def _limits(name: str, parts: list[_Forecast], centre: float) -> tuple[float, fl
         if part.stderr.get(name, np.inf) < np.inf
     ]
     if not ends:  # then show a few widths of the narrowest band
-        known = [
-            float(p.F.matrix[(i := p.F.names.index(name)), i]) for p in parts if name in p.stderr
-        ]
-        reach = 3 * _REACH * max(known) ** -0.5 if max(known) > 0 else max(abs(centre), 1)
+        fishers = [part.F for part in parts if name in part.stderr]
+        most = max(float(F.matrix[(i := F.names.index(name)), i]) for F in fishers)
+        reach = 3 * _REACH * most**-0.5 if most > 0 else max(abs(centre), 1)
         ends = [centre - reach, centre + reach]
     return min(ends), max(ends)
 
@@ -170,9 +160,8 @@ def _ellipses(
 
 
 def _decorate(ax: Axes, below: str | None, beside: str | None, p: int) -> None:
-    ax.tick_params(
-        direction="in", top=True, right=True, length=2.5, labelsize=8 + 0.15 * min(p, 10)
-    )
+    ax.tick_params(direction="in", top=True, right=True, length=2.5)
+    ax.tick_params(labelsize=8 + 0.15 * min(p, 10))
     ax.tick_params(labelbottom=below is not None, labelleft=beside is not None)
     for axis, text in ((ax.xaxis, below), (ax.yaxis, beside)):
         lo, hi = axis.get_view_interval()
@@ -185,25 +174,18 @@ def _decorate(ax: Axes, below: str | None, beside: str | None, p: int) -> None:
             axis.set_major_formatter(_in_full(ticks))
         if text is not None:
             axis.set_label_text(text, fontsize=11 + 0.3 * min(p, 10))
-    ax.tick_params(axis="x", labelrotation=45 if p > 3 or max(map(len, _texts(ax))) > 6 else 0)
-
-
-def _texts(ax: Axes) -> list[str]:
-    return ax.xaxis.get_major_formatter().format_ticks(list(ax.get_xticks()))
+    texts = ax.xaxis.get_major_formatter().format_ticks(list(ax.get_xticks()))
+    ax.tick_params(axis="x", labelrotation=45 if p > 3 or max(map(len, texts)) > 6 else 0)
 
 
 def _in_full(ticks: list[float]) -> FuncFormatter:
-    """Each tick with its own power of ten: an offset at the end would hit a neighbour."""
+    """Returns a format with a power of ten on each tick, as an offset would hit a neighbour."""
     largest = max(map(abs, ticks))
     power = int(np.floor(np.log10(largest))) if not 1e-3 <= largest < 1e5 else 0
     decimals = max(0, power - int(np.floor(np.log10(ticks[1] - ticks[0]) + 1e-6)))
 
     def text(value: float, _: object) -> str:
-        digits = f"{value / 10.0**power:z.{decimals}f}".replace("-", "−")
-        return (
-            f"{digits}e{power}".replace("-", "−")
-            if power and float(f"{value / 10.0**power:.{decimals}f}")
-            else digits
-        )
+        digits = f"{value / 10.0**power:z.{decimals}f}"
+        return (f"{digits}e{power}" if power and float(digits) else digits).replace("-", "−")
 
     return FuncFormatter(text)
