@@ -12,10 +12,16 @@ from fisherjax.core.runtime.internals import QUICK
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="every case, and XLA's default effort")
+    parser.addoption("--thorough", action="store_true", help="run the slow cases too")
+    parser.addoption("--optimised", action="store_true", help="compile with XLA's default effort")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        quick = item.get_closest_marker("quick")
+        if quick and item.callspec.id not in quick.args:
+            item.add_marker("thorough")
     if not config.getoption("--thorough"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("thorough")])
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
@@ -28,7 +34,7 @@ def pytest_sessionfinish():
 def pytest_configure(config):
     """Most of a test's time is the compilation of code that runs once."""
     gc.set_threshold(200_000, 20, 100)  # and tracing makes many objects, with few cycles
-    if not config.getoption("--thorough"):
+    if not config.getoption("--optimised"):
         options = QUICK | {"xla_cpu_parallel_codegen_split_count": 1}  # each worker has one core
         flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
         os.environ["XLA_FLAGS"] = " ".join([os.environ.get("XLA_FLAGS", ""), *flags])

@@ -72,7 +72,7 @@ def test_a_flax_model_against_its_dense_matrix(kind):
     close(values, np.linalg.eigvalsh(F)[:-4:-1])
     V = jax.vmap(flat)(vectors)
     close(V @ F, values[:, None] * V, 1e-8)
-    assert len(diagonal._opened(op._form)[0]) == 2
+    assert len(diagonal._perturbed(op._form)[0]) == 2
 
 
 def test_an_equinox_module_in_chunks_and_under_jit(monkeypatch):

@@ -115,13 +115,14 @@ def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiS
         lo, hi = (end[..., np.flatnonzero(result._free)] for end in numbers.bounds)
         gap = nan_unless(_is_interior(values, named, (lo, hi))[..., None], gap)
     ok = result._require_interior("A Wald test", depends.any(axis=-2))
-    V, xp = result._covariance(J, depends=depends).matrix(), namespace((gap, numbers))
+    inverse = result._inverse(warn=False)
+    V, xp = result._covariance(J, depends, inverse).matrix(), namespace((gap, numbers))
     ok &= require(
         ~xp.isinf(diagonal(V)).any(axis=-1),
         "The data cannot determine what this null restricts. Remove a redundant parameter. If the "
         "estimate diverges, use fj.lr_test or a profile interval.",
     )
-    own = invert(J @ result._inverse(warn=False).generalised @ J.mT)
+    own = invert(J @ inverse.generalised @ J.mT)
     stray = xp.linalg.norm((own.projector @ (own.scale * gap)[..., None])[..., 0], axis=-1)
     ok &= require(
         (own.rank > 0) & (stray <= _CONSISTENT * (1 + xp.linalg.norm(own.scale * gap, axis=-1))),

@@ -88,12 +88,12 @@ class Fit(Estimates):
     @property
     def aic(self) -> jax.Array:
         """It counts the rank, so a redundant parameter is free. NaN with sampling weights."""
-        return jax.device_put(self._penalised(2))
+        return jax.device_put(self._criteria()[0])
 
     @property
     def bic(self) -> jax.Array:
         """As `aic`, with log `nobs` for each parameter. NaN for a single row."""
-        return jax.device_put(self._bic)
+        return jax.device_put(self._criteria()[1])
 
     @property
     def converged(self) -> Any:
@@ -243,14 +243,12 @@ class Fit(Estimates):
     def _local(self) -> Array:
         return self._numbers.local(self._about.dependent)
 
-    @property
-    def _bic(self) -> Any:
-        count = self._numbers.count
-        return nan_unless(count != 1, self._penalised(namespace(count).log(count)))
-
-    def _penalised(self, price: Any) -> Any:
-        value = price * self._numbers.rank - 2 * self._numbers.loglik
-        return nan_unless(not self._about.sampled, value)
+    def _criteria(self) -> tuple[Array, Array]:
+        """Returns AIC and BIC."""
+        rank, count = self._numbers.rank, self._numbers.count
+        deviance = nan_unless(not self._about.sampled, -2 * self._numbers.loglik)
+        bic = namespace(count).log(count) * rank + deviance
+        return 2 * rank + deviance, nan_unless(count != 1, bic)
 
     def _inverse(self, warn: bool = True) -> Inverse:
         """Returns the inverse of the bread."""
@@ -265,10 +263,10 @@ class Fit(Estimates):
         return inverse
 
     def _covariance(
-        self, J: Array | None = None, warn: bool = True, depends: Any = None
+        self, J: Array | None = None, depends: Any = None, inverse: Inverse | None = None
     ) -> Factored:
         """Returns that of the free parameters, or of functions of them with the Jacobian `J`."""
-        inverse = self._inverse(warn and J is None)
+        inverse = inverse or self._inverse(warn=J is None)
         V, negative = self._numbers.covariance(inverse, self._local, J, depends)
         if self._is_single and not is_traced(V) and negative.any():
             raise MatrixError(
@@ -313,8 +311,8 @@ class Fit(Estimates):
     def _report(self) -> tuple[Array, Array, Sequence[str], Sequence[str]]:
         about, numbers, p = self._about, self._numbers, len(self.names)
         kind = "Maximum a posteriori" if about.has_prior else "Maximum-likelihood"
-        figures = {"AIC": self._penalised(2), "BIC": self._bic}
-        criteria = "".join(f", {name} {v:.8g}" for name, v in figures.items() if not np.isnan(v))
+        figures = zip(("AIC", "BIC"), self._criteria(), strict=True)
+        criteria = "".join(f", {name} {v:.8g}" for name, v in figures if not np.isnan(v))
         heading = [
             f"{kind} fit of {p:,} parameter{'s' * (p != 1)} to {numbers.count:,.12g} observations",
             f"Log-likelihood {numbers.loglik:.8g}{criteria}",
@@ -333,8 +331,8 @@ class Fit(Estimates):
         if local := [*compress(self.names, self._local)]:
             notes.append(f"No clustered error for {listing(local)}: each rests on one cluster.")
         try:
-            stderr = self._covariance(warn=False).stderr()
-            if (inverse := self._inverse(warn=False)).undetermined.any():
+            stderr = self._covariance(inverse=(inverse := self._inverse(warn=False))).stderr()
+            if inverse.undetermined.any():
                 notes.append(singular_note(directions(self.names, inverse)))
         except FisherError as error:
             stderr = np.full(p, np.nan)

@@ -163,13 +163,13 @@ def bind_given(model: Model, given: Given, weights: Any) -> Problem:
     if not any(math.prod(leaf.shape) for leaf in given.data.leaves):
         raise DataError("The data have no rows. Pass at least one observation.")
 
+    if given.joint and weights is not None:
+        weights = read_weights(weights, None)
+
     def loglik(*arguments: PyTree) -> jax.Array:
         value = (model.terms if given.joint else model.value)(*arguments).astype(given.theta.dtype)
         return contributions(value, weights) if given.joint else value
 
     problem = given.trace(loglik, model.sources)
     require_one_row(problem)
-    if weights is None or not given.joint:
-        return problem
-    weights = read_weights(weights, problem.likelihood.value.size)[None]
-    return problem.with_weights(weights)
+    return problem.with_weights(weights[None]) if given.joint and weights is not None else problem

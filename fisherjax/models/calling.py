@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.inputs.data import read_weights
-from fisherjax.core.runtime.arrays import PyTree, is_traced
-from fisherjax.errors import FisherError, ModelError, only_a_total
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
+from fisherjax.errors import DataError, FisherError, ModelError, only_a_total
 
 _INTEGERS = "An integer in params becomes a float parameter: close over one that is a setting."
 
@@ -90,7 +89,8 @@ def one_value(value: jax.Array) -> jax.Array:
     return value.reshape(())
 
 
-def contributions(value: jax.Array, weights: Any) -> jax.Array:
+def contributions(value: jax.Array, weights: Array | None) -> jax.Array:
+    """Returns the terms of a joint model, with 0 for those that have no weight."""
     if value.ndim > 1 or value.size == 0:
         raise ModelError(
             f"The joint log-likelihood returned shape {value.shape}. Return a vector with one "
@@ -100,7 +100,11 @@ def contributions(value: jax.Array, weights: Any) -> jax.Array:
         return value
     if not value.shape:
         raise only_a_total("weights")
-    weights = read_weights(weights, len(value))
+    if len(weights) != len(value):
+        raise DataError(
+            f"weights must hold one real number for each of the {len(value):,} rows, but got shape "
+            f"{weights.shape}."
+        )
     # A contribution of zero weight may be NaN. Traced weights still need the finite ones.
     drop = (weights == 0) & ~jnp.isfinite(value) if is_traced(weights) else weights == 0
     return jnp.where(drop, 0, value)

@@ -52,7 +52,7 @@ def _dense_layer(program: Program, piece: Var) -> _Layer | None:
 
 
 @lru_cache(maxsize=128)
-def _opened(form: Form) -> tuple[list[_Layer], Program]:
+def _perturbed(form: Form) -> tuple[list[_Layer], Program]:
     """Returns the dense layers, and the program with an input added to the result of each."""
     program, layers = form.program, dict[Op, _Layer]()
     for piece in form.pieces:
@@ -77,7 +77,7 @@ def diagonal(form: Form, observed: bool, at: Chunks) -> jax.Array:
 
 def _of_chunk(form: Form, observed: bool, point: Point, weights: jax.Array) -> list[jax.Array]:
     """Returns a chunk's diagonal, a few rows at a time: each has derivatives of its own."""
-    (layers, program), n = _opened(form), point.n
+    (layers, program), n = _perturbed(form), point.n
     width = total_size((*program.inputs[: len(layers)], *form.pieces))
     width -= total_size(layer.piece for layer in layers)
     columns = _COLUMNS if observed else total_size(form.varying)
@@ -89,7 +89,7 @@ def _of_chunk(form: Form, observed: bool, point: Point, weights: jax.Array) -> l
 
 
 def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> list[jax.Array]:
-    (layers, program), (theta, consts, data, n) = _opened(form), point
+    (layers, program), (theta, consts, data, n) = _perturbed(form), point
     pieces, count = dict(zip(form.pieces, form.cut(theta), strict=True)), len(form.varying)
     others = [var for var in pieces if var not in {layer.piece for layer in layers}]
     nudges, run = program.inputs[: len(layers)], form.body.reversible(program)

@@ -22,7 +22,7 @@ class Totals(NamedTuple):
     matrix: Any
     magnitude: Any  # the sum of the sizes of the terms of `value`
     rounding: Any  # of `value`, where terms far larger than those cancel
-    strays: Any  # how many rows lie beyond a pole
+    past_poles: Any  # how many rows lie beyond a pole
     flags: Flags
 
 
@@ -45,15 +45,15 @@ class Expand(Information):
         terms = weights * jax.vmap(lambda e, row: value(e, row=row), axis_size=len(weights))(
             etas, data
         )
-        strays = jnp.zeros((), self.dtype)
+        past_poles = jnp.zeros((), self.dtype)
         if poles := beyond_poles(self.likelihood):
-            strays += jnp.sum(
+            past_poles += jnp.sum(
                 self.test(poles, local, {}) & weights.reshape(len(weights), -1).any(1)
             )
         rounding = jnp.zeros((), self.dtype)
         if errors := gamma_rounding(self.likelihood):
             rounding += self.test(errors, local, {}) @ weights.reshape(len(weights), -1).mean(1)
-        sums = jnp.stack([-terms.sum(), jnp.abs(terms).sum(), rounding, strays])
+        sums = jnp.stack([-terms.sum(), jnp.abs(terms).sum(), rounding, past_poles])
         return curvature._replace(sums=sums), flags
 
     def finish(self, prepared: Prepared, state: PyTree) -> Totals:

@@ -47,8 +47,8 @@ class Values(Pass):
             shared = over_rows(errors).reshape(-1, *[1] * (weights.ndim - 1))
             gaps += weights * shared / terms[0].size
         poles = beyond_poles(self.likelihood)
-        strays = jnp.sum(over_rows(poles) & weights.reshape(n, -1).any(1)) if poles else 0
-        sums = -jnp.sum(weights * terms), jnp.where(jnp.isfinite(gaps), gaps, 0).sum(), strays
+        past_poles = jnp.sum(over_rows(poles) & weights.reshape(n, -1).any(1)) if poles else 0
+        sums = -jnp.sum(weights * terms), jnp.where(jnp.isfinite(gaps), gaps, 0).sum(), past_poles
         return state + jnp.array(sums, self.dtype)
 
 

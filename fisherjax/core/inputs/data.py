@@ -12,7 +12,7 @@ import narwhals as nw
 import numpy as np
 
 from fisherjax.core.inputs.frames import Unusable, as_arrays, leaf_name
-from fisherjax.core.runtime.arrays import Array, PyTree, golden_shares, is_traced, on_host
+from fisherjax.core.runtime.arrays import Array, PyTree, golden_shares, is_traced, on_host, replaced
 from fisherjax.core.runtime.devices import fetched, shards_of, take_rows
 from fisherjax.errors import DataError, listing, name_rows
 
@@ -40,8 +40,7 @@ class Data:
 
     def holding(self, values: Sequence[Array]) -> "Data":
         """Returns these data with `values` for the numeric leaves."""
-        new = dict(zip(self.numeric, values, strict=True))
-        return replace(self, leaves=tuple(new.get(i, leaf) for i, leaf in enumerate(self.leaves)))
+        return replace(self, leaves=tuple(replaced(self.leaves, self.numeric, values)))
 
     def arguments(self, values: Sequence[Array]) -> tuple[PyTree, ...]:
         """Returns the user's arguments, with `values` for the numeric leaves."""

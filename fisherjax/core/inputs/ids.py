@@ -62,3 +62,8 @@ def kind_of(labels: np.ndarray) -> str:
     """Returns the type of the ids. Those of two types may name one group, as 7 and "7" do."""
     has_precision = labels.dtype.kind in "fMm"
     return str(labels.dtype) if has_precision else type(labels[:1].tolist()[0]).__name__
+
+
+def are_known(ids: Any, kept: Array) -> Any:
+    """Whether no `kept` row has a traced id of NaN. `read_labels` refuses any other missing id."""
+    return ~(jnp.isnan(jnp.asarray(ids)) & kept).any() if is_traced(ids) else np.True_

@@ -60,8 +60,8 @@ def resolved(C: Array, doubt: Doubt, W: Array, flat: Array, rounding: float) -> 
     is_singular = ok & (values == 0).any(axis=-2, keepdims=True)
     S = xp.where(is_singular, Y.mT @ (values * Y) + (S - frozen(S)), S)
 
-    strays = ((pull @ spectrum.vectors) ** 2).sum(axis=-2) * spectrum.reciprocals
-    leak = spectrum.leak + _MOST_FLAT**2 * strays.sum(axis=-1, keepdims=True)
+    past_poles = ((pull @ spectrum.vectors) ** 2).sum(axis=-2) * spectrum.reciprocals
+    leak = spectrum.leak + _MOST_FLAT**2 * past_poles.sum(axis=-1, keepdims=True)
     floor = xp.where(is_singular[..., 0], floor + leak * lengths**2, 0)
     lean = xp.linalg.norm(frozen(Q) @ (spectrum.vectors * (values == 0).mT), axis=-1)
     onset = pooled(xp.where(lean > ROUNDINGS * rounding, doubt.onset, 0))

@@ -20,12 +20,12 @@ class Expansion(NamedTuple):
     matrix: Any
     magnitude: Any  # the sum of the sizes of the terms of `value`
     rounding: Any = 0.0  # of the value, where terms far larger than those cancel
-    strays: Any = 0.0  # how many terms lie beyond a pole. No step adds to them
+    past_poles: Any = 0.0  # how many terms lie beyond a pole. No step adds to them
     failed: Any = np.False_  # whether something is not finite
     doubtful: Any = np.False_  # whether the derivatives may be finite and wrong
 
     def fails_after(self, before: "Expansion") -> Array:
-        return self.failed | (self.strays > before.strays)
+        return self.failed | (self.past_poles > before.past_poles)
 
     def error_after(self, before: "Expansion") -> Array:
         """Returns the rounding error if a step loses digits, which its gain must then exceed."""
@@ -39,7 +39,7 @@ class Value(NamedTuple):
 
     value: Any
     rounding: Array  # about its error
-    strays: Array
+    past_poles: Array
 
 
 class Knots(NamedTuple):

@@ -1,5 +1,6 @@
 """Helpers for code that runs on NumPy values in a direct call, and on traced ones otherwise."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -48,6 +49,12 @@ def frozen(tree: PyTree) -> PyTree:
 def nan_unless(ok: Any, value: Any) -> Any:
     """Returns `value`, or NaN. Unlike a select, a product makes the derivatives NaN too."""
     return value * namespace((ok, value)).where(ok, 1, np.nan).astype(value.dtype)
+
+
+def replaced(items: Iterable[Any], places: Iterable[int], values: Iterable[Any]) -> list[Any]:
+    """Returns `items` with `values` at these `places`."""
+    new = dict(zip(places, values, strict=True))
+    return [new.get(i, item) for i, item in enumerate(items)]
 
 
 def golden_shares(steps: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from fisherjax.core.inputs.parameters import split
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import PyTree, replaced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.modes import over_basis
 from fisherjax.core.tracing.program import Program
@@ -67,8 +67,7 @@ def _with_jacobian(f: Callable[..., Any], moving: list[int], *inputs: jax.Array)
     at = [inputs[i] for i in moving]
 
     def moved(values: list[jax.Array]) -> Any:
-        changed = dict(zip(moving, values, strict=True))
-        return f(*(changed.get(i, value) for i, value in enumerate(inputs)))
+        return f(*replaced(inputs, moving, values))
 
     def column(unit: jax.Array) -> Any:
         steps = split(unit, [value.shape[1:] for value in at])

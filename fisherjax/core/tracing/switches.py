@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from fisherjax.core.runtime.arrays import replaced
 from fisherjax.core.tracing.likelihood import Likelihood, is_guard
 from fisherjax.core.tracing.primitives import INCOMPLETE, MOVES, PIECEWISE, SMOOTH, SUMS
 from fisherjax.core.tracing.program import Op, Program, Var, iterates
@@ -97,8 +98,7 @@ def _tangent(op: Op, moving: list[int], *values: Any) -> list[Any]:
     operands, stopped = values[: len(op.inputs)], values[len(op.inputs) :]
 
     def run(*moved: Any) -> Any:
-        new = dict(zip(moving, moved, strict=True))
-        return op.run(*(new.get(i, operand) for i, operand in enumerate(operands)))
+        return op.run(*replaced(operands, moving, moved))
 
     if not any(var.inexact for var in op.outputs):
         return list(run(*stopped))

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.data import require_one_index
+from fisherjax.core.inputs.ids import are_known
 from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unless
 from fisherjax.core.verify.joint.contributions import require_row_order, require_whole_parts
 from fisherjax.errors import DataError, InferenceError, listing
@@ -95,7 +95,7 @@ def _sums(problem: Problem, ids: tuple[Any, ...]) -> _Sums:
     ways = [read_groups(each, kept) for each in ids]
     groups = [crossed(subset) for subset in _subsets(ways)]
     sums, squares = group_scores(problem, groups)
-    known = [~(jnp.isnan(jnp.asarray(each)) & kept).any() for each in ids if is_traced(each)]
+    known = [are_known(each, kept) for each in ids]
     known += [require_whole_parts(problem, codes) for codes, _ in ways]
     known += [require_row_order(problem, codes, "cluster ids") for codes, _ in ways]
     sums[0] = nan_unless(namespace(known).array(known).all(), sums[0])

@@ -154,7 +154,7 @@ def _named(task: Task, flags: Array) -> str:
 
 def _not_finite_at(task: Task, theta: Array) -> FisherError:
     data = task.expansion(task.order).terms[0](theta)
-    if not data.failed and data.strays:
+    if not data.failed and data.past_poles:
         return FitError(
             "A shape or a scale is not positive, or a probability is not between 0 and 1."
         )

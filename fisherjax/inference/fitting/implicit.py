@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fisherjax.core.linalg.inverse import invert
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.outcome import Outcome, Status
-from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, replaced
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.reversal import moves
@@ -60,7 +60,7 @@ def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: 
     traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
 
     def rebuilt(changed: dict[int, Any]) -> PyTree:
-        return jax.tree.unflatten(tree, [changed.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(tree, replaced(leaves, changed, changed.values()))
 
     @jax.custom_jvp
     def known(value: PyTree, *_: Any) -> PyTree:

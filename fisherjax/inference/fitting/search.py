@@ -170,8 +170,9 @@ def _cancelled(
     if not task.subset.names:
         return np.ones(1, bool)
     if xp is np and can_cancel(problem.likelihood):
-        few = rough if rough and rough.job == data.job else data.subsample(len(start))
-        information = np.diagonal((few or data)(start).matrix) / (effort.count * effort.weight)
+        is_subsample = rough and rough.job == data.job  # and not the residuals of a Gaussian
+        few = (rough if is_subsample else data.subsample(len(start))) or data
+        information = np.diagonal(few(start).matrix) / (effort.count * effort.weight)
         if (
             abs(information) * np.maximum(start**2, 1) > np.finfo(start.dtype).eps ** _INFORMED
         ).all():

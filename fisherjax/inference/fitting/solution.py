@@ -10,7 +10,7 @@ from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
 from fisherjax.core.optimise.step import resolution
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, frozen, inside_jit, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit_if_traced
 from fisherjax.core.runtime.control import when
 from fisherjax.core.verify.checks import verify
@@ -53,9 +53,11 @@ class Solution:
 
     def require_unchanged(self, model_too: bool) -> None:
         """Raises if the arrays, which a fit does not copy, or the model have changed since."""
+        if is_traced((self.value, self.ok)) or inside_jit() or not self.ok:
+            return
         task = replace(self.task) if model_too else self.task
-        at = task.expansion(self.task.order)(frozen(self.theta))
-        if is_traced((at, self.value)) or not self.ok:
+        at = task.expansion(self.task.order)(self.theta)  # a pass for the value would compile anew
+        if is_traced(at):
             return
         noise = np.finfo(at.value.dtype).eps ** _UNCHANGED * at.magnitude + self.effort.noise
         noise += _ROUNDINGS * resolution(self.theta, at) * at.magnitude**0.5

@@ -181,8 +181,10 @@ def _lowest_nearby(
     profiles = rows @ root.T / xp.where(lengths > 0, lengths, 1)
     distances = np.array([*_DISTANCES, *(-d for d in _DISTANCES)], theta.dtype)
     points = (theta + distances[:, None, None] * profiles).reshape(-1, len(theta))
-    values, rounding, strays = _values(objective, points, box)
-    values = xp.where(xp.isfinite(values) & (strays <= found.at.strays), values + rounding, np.inf)
+    values, rounding, past_poles = _values(objective, points, box)
+    values = xp.where(
+        xp.isfinite(values) & (past_poles <= found.at.past_poles), values + rounding, np.inf
+    )
     best = values.argmin()
     is_lower = values[best] < found.at.value - MARGIN * negligible(found.at, effort)
     return xp.where(is_lower, box.clip(points[best]), theta)

@@ -92,7 +92,7 @@ def walk(
         # So much curvature is lost in the rounding of the Hessian.
         allowed = noise + is_combined * eps**NULL_POWER * distance**2 * unit
         most_error = xp.maximum(_RISE * unit, abs(change) / _ROUNDINGS) + 4 * origin.rounding
-        is_valid = xp.isfinite(change) & (here.strays <= origin.strays)
+        is_valid = xp.isfinite(change) & (here.past_poles <= origin.past_poles)
         is_valid &= here.rounding < most_error
 
         # The second point is where the Hessian predicts a rise that is small, yet measurable.

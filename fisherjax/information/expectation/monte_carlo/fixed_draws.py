@@ -4,7 +4,6 @@ They see only how the log-likelihood changes. That is enough unless the design m
 atom of the distribution, as a time of censoring does, or the likelihood drops a term in it.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.inputs.keys import as_key
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced
+from fisherjax.core.runtime.arrays import Array, frozen, is_traced, replaced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.branches import guard
@@ -53,18 +52,13 @@ def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.
         steps = {i: t for i, t in zip(traced, tangents[2:], strict=True) if moves(t)}
         if not steps:
             return zero(*primals), jnp.zeros((), job.dtype)
-        known = _changed(inputs, traced, values)
+        known = replaced(inputs, traced, values)
         ok = _are_followed(job, places, tuple(steps), whole.rows.n, theta, key, known)
         change = jnp.where(ok, 0, jnp.nan) * sum(t.sum() for t in steps.values())
         return zero(*primals), change.astype(job.dtype)
 
     zero.defjvp(lenient(jvp), symbolic_zeros=True)
     return zero(frozen(whole.theta), key, *(inputs[i] for i in traced))
-
-
-def _changed(inputs: list[Any], index: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    new = dict(zip(index, values, strict=True))
-    return [new.get(i, value) for i, value in enumerate(inputs)]
 
 
 @jit(0, 1, 2, 3)
@@ -85,11 +79,11 @@ def _are_followed(
         keys = jax.random.split(jax.random.fold_in(as_key(key), i), (_GROUPS, _DRAWS))
 
         def draw(at: list[Any]) -> list[jax.Array]:
-            rest = [_changed(row, moving, at)[j] for j in places.sampler]
+            rest = [replaced(row, moving, at)[j] for j in places.sampler]
             return jax.vmap(jax.vmap(lambda key: job.draw(theta, key, rest)))(keys)
 
         def loglik(at: list[Any], ys: list[jax.Array]) -> jax.Array:
-            rest = [_changed(row, moving, at)[j] for j in places.whole]
+            rest = [replaced(row, moving, at)[j] for j in places.whole]
             return jax.vmap(lambda y: guarded(theta, *y, *rest)[0], axis_size=_DRAWS)(ys).mean()
 
         at = [row[j].astype(job.dtype) for j in moving]
