@@ -32,6 +32,7 @@ def test_forecasts_from_a_data_frame_with_a_bad_item(rng, compilations, capsys):
     assert "/1003" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_fits_from_keys_with_one_that_has_no_maximum():
     def fit(key, spread):
         y = spread * jax.random.normal(key, (30,))

@@ -27,6 +27,7 @@ def cox(p, y, x):
     return eta - jnp.log(jnp.cumsum(jnp.exp(eta)))
 
 
+@pytest.mark.quick("Model-amplitude-empirical")
 @pytest.mark.parametrize(
     ("wrap", "loglik", "function"),
     [
@@ -59,6 +60,7 @@ def test_a_covariate_that_is_the_same_for_every_choice():
     assert F.degeneracies() == [{"theta[3]": 1}]
 
 
+@pytest.mark.quick("1-0-1000000000000.0")
 @pytest.mark.parametrize(("mu", "sigma"), [(0, 1e12), (1e-17, 1), (1e9, 1e-3), (1e9, 1e6)])
 @pytest.mark.parametrize("noise", [0, 1])
 def test_little_information_is_not_mistaken_for_none(mu, sigma, noise):

@@ -43,6 +43,7 @@ def test_a_held_term_in_independent_entries():
     close(fj.expected(model, P, np.zeros(1)).matrix, np.diag((1.5 / P) ** 2), 1e-7)
 
 
+@pytest.mark.quick("ratio", "onset", "loop")
 @pytest.mark.parametrize("name", RESPONSES)
 def test_a_dose_of_zero(name):
     share, y = RESPONSES[name], np.array([0.3, 1, 2, -0.2, 1.5])
@@ -57,6 +58,7 @@ def test_a_dose_of_zero(name):
     close(fj.observed(loglik, P, y, DOSE).matrix, -jax.jit(jax.hessian(by_hand))(P))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "survival",
     [
@@ -82,6 +84,7 @@ def test_intervals_from_zero_and_to_infinity(survival):
     close(jax.jit(information)(ends), want)
 
 
+@pytest.mark.thorough
 def test_closed_over_bins_with_open_ends():
     edges, counts = np.array([-np.inf, -1, 0.5, np.inf]), np.array([3.0, 9, 5])
 
@@ -117,6 +120,7 @@ def test_a_kernel_that_scales_its_sites_first():
     close(information(lambda p: expanded(sites / p)), want)
 
 
+@pytest.mark.thorough
 def test_an_empty_nest_in_logs():
     offered, cost = np.array([[1, 1], [0, 0], [1, 0]]) > 0, np.array([[1, 2], [3, 1], [0.5, 2]])
 
@@ -130,6 +134,7 @@ def test_an_empty_nest_in_logs():
     close(fj.observed(loglik, P, cost, offered).matrix, -jax.jit(jax.hessian(by_hand))(P))
 
 
+@pytest.mark.quick("<lambda>2")
 @pytest.mark.parametrize(
     "loglik",
     [
@@ -144,6 +149,7 @@ def test_a_zero_from_the_parameters_is_never_taken_for_a_constant(loglik):
     assert np.isnan(jax.jit(lambda y: fj.scores(fj.joint(loglik), 0.0, y))(np.ones(2))).all()
 
 
+@pytest.mark.thorough
 def test_a_placebo_is_fitted_forecast_and_designed():
     def mean(p, d):
         return p[2] * RESPONSES["ratio"](p, d)
@@ -162,6 +168,7 @@ def test_a_placebo_is_fitted_forecast_and_designed():
     assert np.min(best.points) < 1e-4
 
 
+@pytest.mark.thorough
 def test_gradients_in_a_design_with_a_zero():
     model = fj.gaussian(lambda D, t: jnp.sqrt(D * t), 1.0)  # whose information is t / 4D
     slopes = jax.grad(lambda t: fj.expected(model, 2.0, t).matrix[0, 0])(np.array([0.0, 1]))

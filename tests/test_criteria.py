@@ -35,6 +35,7 @@ def fisher(M):
     return fj.Fisher(M, NAMES, AT)
 
 
+@pytest.mark.quick("E")
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_and_two_derivatives_match_its_formula(name, rng):
     (loss, formula), (X, step) = LOSSES[name], rng.normal(size=(2, 5, 3))
@@ -59,6 +60,7 @@ def test_a_singular_matrix_has_an_infinite_loss_for_what_it_leaves_open():
     close(design.Ds("c")(F), -np.log(4))
 
 
+@pytest.mark.quick("A")
 @pytest.mark.parametrize("loss", [design.D, design.A, design.E])
 def test_a_singular_design_does_not_look_like_an_optimum(loss):
     def f(x):
@@ -76,6 +78,7 @@ def test_E_keeps_its_digits_in_any_units_and_has_a_subgradient_at_a_tie():
     assert (slope <= 0).all() and slope[2] == 0 and slope.sum() == pytest.approx(-1)
 
 
+@pytest.mark.thorough
 def test_a_failed_matrix_stays_nan_and_an_indefinite_one_is_refused():
     for loss, _ in LOSSES.values():
         assert np.isnan(jax.jit(lambda v, loss=loss: loss(fisher(v * jnp.eye(3))))(np.nan))
@@ -95,6 +98,7 @@ def test_rounding_maximises_the_least_share(rng):
     assert design.apportion([0.2, 0.5, 0.3], 2).tolist() == [0, 1, 1]
 
 
+@pytest.mark.quick("c")
 @pytest.mark.parametrize("name", ["D", "E", "c"])
 def test_the_gradient_of_a_mean_over_draws(name):
     def slope(loss):

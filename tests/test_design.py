@@ -24,6 +24,7 @@ def certified(d, value=None, tolerance=1e-7):
     return d
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("degree", [5, 20])
 def test_a_polynomial_is_supported_on_the_lobatto_points(degree):
     d = certified(optimize(POLYNOMIAL, ones(degree + 1), LINE))
@@ -84,11 +85,13 @@ def test_E_with_a_triple_eigenvalue():
     assert sorted(set(d.points.ravel())) == [-1, 0, 1] and len(d.points) == 9
 
 
+@pytest.mark.thorough
 def test_the_logistic_design_is_found_in_a_box_far_too_wide():
     d = certified(optimize(LOGISTIC, [0.0, 1.0], box(-1e4, 3e4)), 2.993365190557128)
     close(d.points, [-1.5434046384182085, 1.5434046384182085], 1e-6)
 
 
+@pytest.mark.thorough
 def test_the_bound_holds_on_every_edge_of_a_box_with_seven_factors(rng):
     model = fj.Model(lambda t, y, x: y * (x @ t) - jax.nn.softplus(x @ t), fj.support.binary)
     theta = 2 * rng.normal(size=8)
@@ -99,6 +102,7 @@ def test_the_bound_holds_on_every_edge_of_a_box_with_seven_factors(rng):
     assert (variance / (2 * np.cosh(X @ theta / 2)) ** 2).max() < 8 * (1 + 1e-6)
 
 
+@pytest.mark.thorough
 def test_points_of_higher_rank_and_a_pytree_box():
     def mean(p, x):
         return p["a"] + p["b"] * x["t"]
@@ -123,6 +127,7 @@ def logistic_information(draws, x):
     return (p * (1 - p))[..., None, None] * J[..., :, None] * J[..., None, :]
 
 
+@pytest.mark.thorough
 def test_an_average_over_draws_meets_its_equivalence_theorem(rng):
     draws, w = rng.uniform([-0.4, 6], [0.4, 8], (9, 2)), np.append(0, rng.uniform(size=8))
     for loss in design.D, design.A:
@@ -157,6 +162,7 @@ def test_the_worst_case_is_relative_to_each_draws_optimum():
     certified(optimize(LOGISTIC, design.worst_case(draws), grid), want.fun, 1e-6)
 
 
+@pytest.mark.thorough
 def test_existing_information_is_completed_and_may_have_other_parameters():
     old = fj.expected(POLYNOMIAL, ones(3), [-1.0, 1.0]) + fj.Fisher(np.eye(1) * 5, ["other"])
     d = certified(optimize(POLYNOMIAL, ones(3), LINE, existing=old), -np.log(20))
@@ -167,6 +173,7 @@ def test_existing_information_is_completed_and_may_have_other_parameters():
     certified(optimize(POLYNOMIAL, draws, LINE, existing=old), -np.log(20))
 
 
+@pytest.mark.thorough
 def test_ones_own_criterion_may_have_corners_or_no_scale():
     d = certified(optimize(POLYNOMIAL, ones(4), LINE, lambda F: F.stderr().max()), 4, 1e-6)
     close(d.points, [-1, -0.5, 0.5, 1], 1e-4)
@@ -191,6 +198,7 @@ def test_a_criterion_that_is_not_convex_gets_no_bound():
     assert d.efficiency_bound is None and "no bound" in str(d)
 
 
+@pytest.mark.thorough
 def test_a_simulated_model_is_judged_on_new_draws():
     def sample(key, theta, x):
         return jax.random.bernoulli(key, jax.nn.sigmoid(theta[1] * (x - theta[0])))
@@ -217,6 +225,7 @@ def test_efficiency_and_rounding():
 PRODUCT = fj.gaussian(lambda p, x: p["a"] * p["b"] * x, sigma=1.0)
 
 
+@pytest.mark.thorough
 def test_what_cannot_be_identified_is_refused_by_name():
     params = {"a": 1.0, "b": 2.0}
     with pytest.raises(fj.DesignError, match=r"cannot be identified.*\(a - 2\*b\)"):
@@ -227,6 +236,7 @@ def test_what_cannot_be_identified_is_refused_by_name():
         optimize(cancels, {"a": 0.7, "b": 2.0}, LINE)
 
 
+@pytest.mark.thorough
 def test_a_point_where_the_model_fails_is_named():
     model = fj.gaussian(lambda t, x: t[0] + t[1] * jnp.log(x), sigma=1.0)
     with pytest.raises(fj.ModelError, match="At the point x = 0 of the box"):
@@ -238,6 +248,7 @@ def test_a_point_where_the_model_fails_is_named():
         optimize(halved, ones(2), LINE)
 
 
+@pytest.mark.quick("<lambda>-one real number")
 @pytest.mark.parametrize(
     ("call", "message"),
     [

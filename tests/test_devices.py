@@ -40,11 +40,13 @@ def here():
     return elsewhere.plain()
 
 
+@pytest.mark.thorough
 def test_four_devices_with_automatic_and_explicit_axes(here, tmp_path):
     output = tmp_path / "found.npz"
     agree(results(output, start(output, "devices", JAX_NUM_CPU_DEVICES="4")), here, 22)
 
 
+@pytest.mark.thorough
 def test_two_processes_with_unequal_streams_and_with_global_arrays(here, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -91,6 +93,7 @@ def rough_products(jaxpr):
             yield from rough_products(inner)
 
 
+@pytest.mark.thorough
 def test_no_float32_product_is_left_at_the_default_precision():
     X, start = elsewhere.X[:60].astype(np.float32), np.zeros(3, np.float32)
     model = fj.gaussian(lambda beta, x: x @ beta, sigma=1.0)

@@ -79,6 +79,7 @@ EXACT = {
 }
 
 
+@pytest.mark.quick("Categorical")
 @pytest.mark.parametrize("name", EXACT)
 def test_the_support_is_read_from_the_distribution(name):
     make, information = EXACT[name]
@@ -87,6 +88,7 @@ def test_the_support_is_read_from_the_distribution(name):
     alike(F, information())
 
 
+@pytest.mark.thorough
 def test_a_binomial_regression(rng):
     beta, _, X = logit_data()
     trials = rng.integers(1, 200, len(X))
@@ -102,6 +104,7 @@ def test_it_is_an_ordinary_model(rng):
     agrees(model, jnp.ones(2), y, x, twin=lambda t, y, x: stats.norm.logpdf(y, t[0] * x, t[1]))
 
 
+@pytest.mark.quick("Dirichlet")
 @pytest.mark.parametrize("make", [dist.Dirichlet, lambda a: distrax.Dirichlet(a)])
 def test_a_vector_is_simulated(make):
     model, a = fj.from_distribution(make), np.array([0.5, 2, 3])
@@ -111,6 +114,7 @@ def test_a_vector_is_simulated(make):
     assert (np.abs(F.matrix - dirichlet(*a)) < 4 * F.mc_error).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("make", [lambda t: dist.Uniform(0, t), lambda t: distrax.Uniform(0.0, t)])
 def test_a_support_that_moves_is_refused(make):
     with pytest.raises(fj.RegularityError, match="moves with theta"):
@@ -124,6 +128,7 @@ def test_mistakes():
         fj.expected(fj.from_distribution(lambda t: t), 1.0)
 
 
+@pytest.mark.thorough
 def test_hurdles():
     F = fj.expected(fj.from_distribution(lambda p: dist.HurdleLogNormal(*p)), [0.4, 1.0, 2.0])
     close(F.matrix, np.diag([1 / 0.24, 0.6 / 4, 0.6 / 2]), 1e-7)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
+@pytest.mark.quick("README.md")
 @pytest.mark.parametrize(
     "page", sorted(p for p in PAGES if "```python" in p.read_text("utf-8")), ids=lambda p: p.name
 )
@@ -53,6 +54,7 @@ def test_every_example_and_every_kind_of_block_is_run():
         assert kinds - {"python", "text"} <= ({"sh"} if page.stem in ("README", "scale") else set())
 
 
+@pytest.mark.thorough
 def test_the_launch_of_two_processes():
     (block,) = re.findall(r"(?s)```sh\n(.*?)```", (ROOT / "docs" / "scale.md").read_text("utf-8"))
     assert block.count("examples/hosts.py") == 2
@@ -64,6 +66,7 @@ def test_the_launch_of_two_processes():
     assert output.count("fit of 2 parameters to 10,000 observations") == 1
 
 
+@pytest.mark.thorough
 def test_the_supernova_forecast(tmp_path, monkeypatch):
     example = run_example("supernovae.py", monkeypatch, tmp_path / "corner.png")
     distance = 2 * scipy.integrate.quad(lambda s: (0.3 * s**3 + 0.7) ** -0.5, 1, 2)[0]
@@ -92,6 +95,7 @@ def test_dose_finding_uses_placebo_the_top_dose_and_one_between(monkeypatch, tmp
     assert (tmp_path / "doses.png").stat().st_size > 10_000
 
 
+@pytest.mark.thorough
 def test_the_sampling_times_are_optimal_for_the_closed_form_too(monkeypatch):
     example = run_example("sampling_times.py", monkeypatch)
     times, (ka, ke, volume) = example["design"].points[0], example["prior"].values()
@@ -110,12 +114,14 @@ def test_the_sampling_times_are_optimal_for_the_closed_form_too(monkeypatch):
     assert example["design"].value == pytest.approx(best.fun, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_the_instrument_setting_is_a_minimum(monkeypatch):
     example = run_example("instrument.py", monkeypatch)
     left, middle, right = (example["loss"](example["log_slit"] + h) for h in (-0.01, 0, 0.01))
     assert middle < min(left, right)
 
 
+@pytest.mark.thorough
 def test_the_chirp_catalogue(monkeypatch):
     example = run_example("chirps.py", monkeypatch)
     one, f = {name: v[7] for name, v in example["catalogue"].items()}, example["frequencies"]
@@ -129,6 +135,7 @@ def test_the_logit_over_duckdb_finds_its_coefficients(monkeypatch):
     assert ((ends[:, 0] < np.array([-1, -2, 0.5])) & (ends[:, 1] > np.array([-1, -2, 0.5]))).all()
 
 
+@pytest.mark.thorough
 def test_the_natural_gradient_beats_adam_step_for_step(monkeypatch):
     losses = run_example("natural_gradient.py", monkeypatch)["losses"]
     assert losses["natural gradient"] < losses["Adam"]

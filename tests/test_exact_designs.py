@@ -27,6 +27,7 @@ def all_designs(X, runs):
     return X[index], X[index].mT @ X[index]
 
 
+@pytest.mark.quick("D")
 @pytest.mark.parametrize("name", CRITERIA)
 def test_the_search_finds_what_enumeration_does(name, rng):
     (criterion, loss), X = CRITERIA[name], rng.normal(size=(12, 3))
@@ -46,6 +47,7 @@ def test_a_budget_on_candidates(rng):
     close(np.exp(-d.value), np.linalg.det(M[rows.sum(axis=(1, 2)) <= 6]).max())
 
 
+@pytest.mark.thorough
 def test_a_budget_that_blocks_single_exchanges():
     model = fj.gaussian(lambda t, x: t[0] * x / (t[1] + x), sigma=1.0)
     d = optimize(model, [10, 20], np.arange(101.0), runs=30, constraint=lambda x: 600 - x.sum())
@@ -56,6 +58,7 @@ def test_a_budget_that_blocks_single_exchanges():
     close(np.exp(-d.value), np.linalg.det(M[rows[..., 1].sum(axis=1) == 17]).max())
 
 
+@pytest.mark.thorough
 def test_a_constraint_does_not_hide_a_narrow_peak():
     model = fj.gaussian(lambda t, x: t[0] * jnp.exp(-(((x - t[1]) / t[2]) ** 2) / 2), sigma=1.0)
     spaced = {"runs": 3, "constraint": lambda x: jnp.all(jnp.diff(x) >= 0.1)}
@@ -63,6 +66,7 @@ def test_a_constraint_does_not_hide_a_narrow_peak():
     close(d.points, 656.3 + np.array([-1, 0, 1]) * 1.5**0.5, 1e-8)
 
 
+@pytest.mark.thorough
 def test_efficiency_counts_only_the_new_runs():
     model, done = fj.gaussian(lambda t, x: t * x, sigma=1.0), fj.Fisher(np.eye(1) * 100, ["theta"])
     best = optimize(model, 1.0, [0, 0.5, 1], runs=4, existing=done)
@@ -98,6 +102,7 @@ def test_spacing_holds_exactly_and_the_model_sees_only_what_meets_it():
     assert (np.diff(d.points) >= 0.25).all() and d.efficiency_bound is None
 
 
+@pytest.mark.thorough
 def test_a_curved_constraint_gives_a_pentagon_with_a_centre():
     d = optimize(QUADRATIC, ones(6), SQUARE, runs=6, constraint=lambda x: 1 - (x**2).sum(axis=1))
     angles = 2 * np.pi * np.arange(5) / 5
@@ -106,6 +111,7 @@ def test_a_curved_constraint_gives_a_pentagon_with_a_centre():
     assert ((d.points**2).sum(axis=1) <= 1).all()
 
 
+@pytest.mark.thorough
 def test_a_constraint_with_no_room_to_spare_and_a_boolean_one():
     d = optimize(POLYNOMIAL, ones(3), LINE, runs=5, constraint=lambda x: jnp.diff(x) - 0.5)
     assert d.points.tolist() == [-1, -0.5, 0, 0.5, 1]
@@ -125,6 +131,7 @@ def test_the_worst_case_of_an_exact_design():
     close(-d.value, np.sqrt(dets / dets.max(axis=1, keepdims=True)).min(axis=0).max(), 1e-8)
 
 
+@pytest.mark.thorough
 def test_too_few_runs_and_an_infeasible_constraint_are_refused():
     with pytest.raises(fj.DesignError, match=r"runs=2 is too few.*at least 3"):
         optimize(POLYNOMIAL, ones(3), LINE, runs=2)
@@ -147,6 +154,7 @@ def test_a_key_repeats_its_design_and_progress_shows(rng, capsys):
     assert (first == again).all() and "Searching" in capsys.readouterr().err
 
 
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("rank", [2, 3, 4, 5])
 def test_points_of_higher_rank_against_every_design(rank, rng):
     rows = rng.normal(size=(9, rank, 6))

@@ -142,6 +142,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.quick("spin")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_at_any_location_and_scale(name):
     loglik, support, information, places = FAMILIES[name]
@@ -149,6 +150,7 @@ def test_a_family_at_any_location_and_scale(name):
         alike(fj.expected(fj.Model(loglik, support), np.array(theta, float)), information(*theta))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("component", [stats.norm, stats.laplace, stats.logistic])
 def test_a_mixture_with_distant_modes(component):
     def loglik(t, y):
@@ -163,6 +165,7 @@ def test_a_mixture_with_distant_modes(component):
         alike(fj.expected(model, theta), by_quadrature(loglik, theta, *edges))
 
 
+@pytest.mark.thorough
 def test_counts_with_two_distant_modes():
     def loglik(t, y):
         return special.logsumexp(stats.poisson.logpmf(y, t)) - np.log(2)
@@ -170,6 +173,7 @@ def test_counts_with_two_distant_modes():
     alike(fj.expected(fj.Model(loglik, counts), [2.0, 9000.0]), np.diag([1 / 4, 1 / 18000]))
 
 
+@pytest.mark.thorough
 def test_a_negative_binomial_written_with_betaln():
     def loglik(t, y):
         r, p = t
@@ -182,6 +186,7 @@ def test_a_negative_binomial_written_with_betaln():
     alike(fj.expected(fj.Model(loglik, counts), theta), by_summation(twin, theta, np.arange(900.0)))
 
 
+@pytest.mark.thorough
 def test_censoring_at_a_time_that_differs_by_row():
     def loglik(rate, y, c):
         return jnp.where(y < c, jnp.log(rate) - rate * y, -rate * c)
@@ -190,6 +195,7 @@ def test_censoring_at_a_time_that_differs_by_row():
     alike(fj.expected(model, 2.0, c), np.sum(1 - np.exp(-2 * c)) / 4)
 
 
+@pytest.mark.thorough
 def test_a_tobit():
     def loglik(t, y):
         return jnp.where(y > 0, stats.norm.logpdf(y, *t), stats.norm.logcdf(0, *t))
@@ -199,6 +205,7 @@ def test_a_tobit():
     alike(fj.expected(fj.Model(loglik, union(finite([0]), positive)), theta), want)
 
 
+@pytest.mark.thorough
 def test_binomial_trials_from_a_data_frame():
     frame = pd.DataFrame({"n": [1, 7, 300], "dose": [0.0, 1.0, 2.0], "note": ["a", None, "c"]})
 
@@ -212,6 +219,7 @@ def test_binomial_trials_from_a_data_frame():
     assert F.mc_error is None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [1, 40, 30_000])
 def test_regressions_with_weights(n, rng):
     beta, _, X = logit_data(n)
@@ -222,6 +230,7 @@ def test_regressions_with_weights(n, rng):
     alike(fj.expected(poisson, beta, X), (X.T * np.exp(X @ beta + 3)) @ X)
 
 
+@pytest.mark.thorough
 def test_a_regression_whose_shape_differs_by_row(rng):
     X, beta = rng.normal(size=(50, 3)), np.array([1, 0.5, -0.3])
     model = fj.Model(lambda b, y, x: stats.gamma.logpdf(y, jnp.exp(x @ b)), positive)
@@ -229,6 +238,7 @@ def test_a_regression_whose_shape_differs_by_row(rng):
     alike(fj.expected(model, beta, X), (X.T * a**2 * psi1(a)) @ X)
 
 
+@pytest.mark.thorough
 def test_group_effects_and_a_row_of_no_weight(rng):
     group, dose = rng.integers(0, 6, 60), rng.normal(size=60)
     X = np.column_stack([np.eye(6)[group], dose])
@@ -260,6 +270,7 @@ def test_a_parameter_that_cancels_out_has_no_information():
     assert F.degeneracies() == [{"c": 1.0}]
 
 
+@pytest.mark.thorough
 def test_an_image_of_counts():
     u, v = np.meshgrid(np.arange(12.0), np.arange(9.0))
 
@@ -274,6 +285,7 @@ def test_an_image_of_counts():
     alike(fj.observed(model, theta, images, exposures), 31 * (J.T / rate) @ J, 0.2)
 
 
+@pytest.mark.thorough
 def test_independent_entries_that_are_mixtures():
     def one(t, y, centre):
         means = jnp.stack([centre * t[0], centre + t[1]], axis=-1)
@@ -291,6 +303,7 @@ def test_a_dropped_constant_is_allowed_on_request():
     alike(fj.expected(fj.Model(loglik, real, normalized=False), [3.0, 2.0]), np.diag([0.25, 0.5]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["student", "geometric"])
 def test_single_precision(name):
     loglik, support, information, (theta, *_) = FAMILIES[name]
@@ -299,6 +312,7 @@ def test_single_precision(name):
     alike(F, information(*theta), 1e-3)
 
 
+@pytest.mark.thorough
 def test_a_bad_item_of_a_batch_spoils_only_itself():
     loglik, support, information, _ = FAMILIES["gamma"]
     thetas = np.array([[0.3, 2], [-1, 2], [5, 0.1]])
@@ -308,6 +322,7 @@ def test_a_bad_item_of_a_batch_spoils_only_itself():
         alike(F.matrix[i], information(*thetas[i]))
 
 
+@pytest.mark.thorough
 def test_a_repeated_call_does_not_compile(compilations):
     def call(c):
         model = fj.Model(
@@ -322,6 +337,7 @@ def test_a_repeated_call_does_not_compile(compilations):
     assert not compilations
 
 
+@pytest.mark.thorough
 def test_what_does_not_depend_on_y_runs_as_often_as_for_a_gaussian():
     calls = []
 
@@ -345,6 +361,7 @@ def test_what_does_not_depend_on_y_runs_as_often_as_for_a_gaussian():
     assert 0 < count(fj.Model(lambda t, y, x: stats.t.logpdf(y, 4, solve(t * x)), real)) <= closed
 
 
+@pytest.mark.thorough
 def test_a_normal_that_is_truncated_to_a_fixed_interval():
     model = fj.Model(
         lambda m, y: stats.truncnorm.logpdf(y, -m, 3 - m, m), fj.support.interval(0, 3)
@@ -352,6 +369,7 @@ def test_a_normal_that_is_truncated_to_a_fixed_interval():
     close(fj.expected(model, 0.5).matrix, [[scipy.stats.truncnorm.var(-0.5, 2.5)]], 1e-7)
 
 
+@pytest.mark.thorough
 def test_independent_entries_with_a_look_up_and_in_base_two():
     def loglik(means, y):
         return stats.norm.logpdf(jnp.log2(y), means[np.array([1, 0, 1])]) - jnp.log(y * np.log(2))
@@ -363,6 +381,7 @@ def test_independent_entries_with_a_look_up_and_in_base_two():
     close(fj.expected(model, [3.0, 4.0], [[1, 0, 1]]).matrix, np.diag([1 / 3, 2 / 4]), 1e-7)
 
 
+@pytest.mark.quick("<lambda>3")
 @pytest.mark.parametrize(
     "terms",
     [

@@ -61,6 +61,7 @@ MODELS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", cases(MODELS, quick=5))
 def test_in_parameters_design_and_weights(name):
     def f(v):
@@ -70,6 +71,7 @@ def test_in_parameters_design_and_weights(name):
     close(jax.grad(f)(at), by_differences(f, at), 1e-7)
 
 
+@pytest.mark.thorough
 def test_a_censoring_time_against_its_closed_form():
     model = fj.Model(
         lambda rate, y, c: jnp.where(y < c, jnp.log(rate) - rate * y, -rate * c),
@@ -108,6 +110,7 @@ def concentrations(t, times, **options):
     return diffrax.diffeqsolve(*arguments, saveat=saveat, stepsize_controller=steps, **options).ys
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", cases(["rows", "closure"], quick=1))
 def test_sampling_times_of_an_ode(form):
     theta, times = np.array([2.0, 0.7]), np.array([0.3, 1.0, 2.5])

@@ -26,6 +26,7 @@ def same(got, want):
         np.testing.assert_array_equal(a, b)
 
 
+@pytest.mark.thorough
 def test_json_holds_everything(tmp_path):
     model = fj.Model(lambda m, y: -((y - m) ** 2) / 2, sample=lambda k, m: m + jax.random.normal(k))
     for original in [

@@ -65,6 +65,7 @@ def test_unrelated_degeneracies_come_apart():
     assert fisher(np.zeros((2, 2))).degeneracies() == [{"a": 1}, {"b": 1}]
 
 
+@pytest.mark.thorough
 def test_a_dummy_variable_trap_at_a_million_rows(rng):
     n = 10**6
     X = np.column_stack([np.ones(n), np.eye(3)[rng.integers(0, 3, n)], rng.normal(size=n)])
@@ -77,6 +78,7 @@ def test_a_dummy_variable_trap_at_a_million_rows(rng):
     close(stderr[4], np.sqrt(np.linalg.inv(F.matrix[1:, 1:])[-1, -1]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "matrix", [[[1, 2], [2, 1]], [[1, 0], [0, -1e-30]], [[0, 1e-20], [1e-20, 1]]]
 )
@@ -90,12 +92,14 @@ def test_an_indefinite_matrix_is_refused(matrix):
     assert "indefinite" in repr(F)
 
 
+@pytest.mark.thorough
 def test_gradients_at_repeated_eigenvalues_and_beside_a_degeneracy():
     slope = jax.grad(lambda n: fisher(n * jnp.eye(3)).stderr()["a"])(4.0)
     assert slope == pytest.approx(-1 / 16)
     assert jax.grad(lambda n: (n * fisher(SINGULAR)).stderr()["c"])(1.0) == pytest.approx(-0.1)
 
 
+@pytest.mark.thorough
 def test_batches():
     F = fisher(np.stack([M, np.full((2, 2), np.nan), 4 * M]), {"a": 1, "b": 2})
     np.testing.assert_allclose(F.stderr()["a"], np.sqrt(2 / 7) * np.array([1, np.nan, 0.5]))

@@ -25,6 +25,7 @@ from oracle import (
 import fisherjax as fj
 
 
+@pytest.mark.quick("60")
 @pytest.mark.parametrize("n", [60, 150_000])
 def test_a_logit(n):
     y, X = logit_sample(n)
@@ -40,6 +41,7 @@ def test_a_logit(n):
     assert result.at_bound == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(5))
 def test_the_units_and_origins_of_covariates_do_not_matter(seed):
     (y, X), rng = logit_sample(200), np.random.default_rng(seed)
@@ -50,6 +52,7 @@ def test_the_units_and_origins_of_covariates_do_not_matter(seed):
     close(change[2, 2] * odd.stderr()[2], plain.stderr()[2], 1e-7)
 
 
+@pytest.mark.quick("1000000000.0")
 @pytest.mark.parametrize("size", [1e-9, 1, 1e9])
 def test_the_units_of_the_response_do_not_matter(size, rng):
     X = np.column_stack([np.ones(50), rng.normal(size=50)])
@@ -61,6 +64,7 @@ def test_the_units_of_the_response_do_not_matter(size, rng):
     close(fj.fit(lambda b, y, x: -((y - x @ b) ** 2), np.zeros(2), y, X).params, beta, 1e-9)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [-30.0, 0.0, 60.0])
 def test_a_poisson_from_far_away(start, rng):
     y = rng.poisson(1e4, 30)
@@ -84,6 +88,7 @@ def test_a_probability_that_is_rounded_to_one():
     close(fj.fit(obvious, np.zeros(3), y, X).params, logit_estimate(y[1:], X[1:]))
 
 
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("seed", range(5))
 def test_bounds_give_nonnegative_least_squares(seed):
     rng = np.random.default_rng(seed)
@@ -98,6 +103,7 @@ def test_bounds_give_nonnegative_least_squares(seed):
     assert np.isnan(result.stderr()[want == 0]).all()
 
 
+@pytest.mark.thorough
 def test_an_estimate_on_a_bound_where_the_derivative_does_not_exist(rng):
     def loglik(p, y):
         return stats.norm.logpdf(y, p["mean"], jnp.hypot(1, jnp.sqrt(p["extra"])))
@@ -130,6 +136,7 @@ def test_fixed_parameters(rng):
     assert "Fixed: beta[1] = 2, sigma = 3." in result.summary()
 
 
+@pytest.mark.thorough
 def test_a_fixed_parameter_needs_no_derivative(rng):
     def loglik(p, y):
         return jnp.log(special.betainc(p["a"], 2.0, jax.nn.sigmoid(p["b"] * y)))
@@ -140,6 +147,7 @@ def test_a_fixed_parameter_needs_no_derivative(rng):
     close(result.params["b"], want.x, 1e-6)
 
 
+@pytest.mark.thorough
 def test_frequency_weights_repeat_rows(rng):
     (y, X), counts = logit_sample(60), rng.integers(0, 4, 60)
     repeated = fj.fit(
@@ -151,6 +159,7 @@ def test_frequency_weights_repeat_rows(rng):
     close(weighted.bic, repeated.bic)
 
 
+@pytest.mark.thorough
 def test_a_prior_gives_ridge_regression(rng):
     X, y = rng.normal(size=(5, 8)), rng.normal(size=5)
     result = fj.fit(
@@ -163,6 +172,7 @@ def test_a_prior_gives_ridge_regression(rng):
     close(result.loglik, stats.norm.logpdf(y, X @ result.params).sum())
 
 
+@pytest.mark.thorough
 def test_several_starts_find_the_highest_mode():
     y = np.array([-20, -19.5, 0, 29.5, 30, 30.5])
 
@@ -176,6 +186,7 @@ def test_several_starts_find_the_highest_mode():
     close(jax.jit(lambda y: fj.fit(loglik, -18.0, y, starts=[28.0]).params)(y), result.params)
 
 
+@pytest.mark.thorough
 def test_a_laplace_fit_gives_the_median(rng):
     model = fj.Model(lambda t, y: stats.laplace.logpdf(y, t[0], t[1]), fj.support.real)
     for y in (rng.laplace(3, 2, 101), rng.laplace(3, 2, 100), rng.integers(0, 9, 101) * 1.0):
@@ -190,6 +201,7 @@ def test_a_laplace_fit_gives_the_median(rng):
         assert "No standard errors" in result.summary()
 
 
+@pytest.mark.thorough
 def test_quantile_regression_against_a_linear_program(rng):
     X = np.column_stack([np.ones(300), rng.normal(size=(300, 4)) * [1, 1e3, 1e-3, 1]])
     y = X[:, 1] + rng.standard_t(3, 300)
@@ -204,6 +216,7 @@ def test_quantile_regression_against_a_linear_program(rng):
     )
 
 
+@pytest.mark.thorough
 def test_a_huber_loss_has_a_sandwich(rng):
     y = 100 + rng.standard_t(2, 200)
 
@@ -219,6 +232,7 @@ def test_a_huber_loss_has_a_sandwich(rng):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(6))
 def test_a_cox_model_with_a_needless_intercept(seed):
     rng = np.random.default_rng(seed)
@@ -248,6 +262,7 @@ def test_a_joint_total(rng):
         result.with_cov("sandwich")
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "adjoint", cases([diffrax.ForwardMode(), diffrax.RecursiveCheckpointAdjoint()], quick=1)
 )
@@ -290,6 +305,7 @@ def test_progress_and_repeated_calls(capsys, compilations):
     assert not compilations
 
 
+@pytest.mark.thorough
 def test_single_precision():
     y, X = logit_sample(500)
     result = fj.fit(logit, np.zeros(3), y, X, dtype=jnp.float32, cov="sandwich")
@@ -299,6 +315,7 @@ def test_single_precision():
     close(jitted(y), result.params, 1e-4)
 
 
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("seed", range(6))
 def test_a_lasso_with_orthogonal_columns(seed):
     rng = np.random.default_rng(seed)
@@ -308,6 +325,7 @@ def test_a_lasso_with_orthogonal_columns(seed):
     close(result.params, X.T @ y - np.clip(X.T @ y, -2, 2), 1e-6)
 
 
+@pytest.mark.quick("3")
 @pytest.mark.parametrize("seed", range(6))
 def test_least_absolute_deviations_in_calendar_years(seed):
     rng = np.random.default_rng(seed)

@@ -14,6 +14,7 @@ from oracle import close, least_squares, logit, logit_estimate, logit_sample, no
 import fisherjax as fj
 
 
+@pytest.mark.thorough
 def test_complete_separation_and_its_cure():
     _, X = logit_sample(200)
     with pytest.raises(fj.FitError, match=r"no finite estimate.*theta\[1\] up"):
@@ -23,6 +24,7 @@ def test_complete_separation_and_its_cure():
     assert fj.fit(logit, np.zeros(3), X[:, 1] > 0, X, prior=lambda b: -b @ b / 200).stderr()[1] < 10
 
 
+@pytest.mark.thorough
 def test_collinearity_names_the_combination_and_keeps_the_rest(rng):
     y, X = logit_sample(300)
     want = fj.fit(logit, np.zeros(3), y, X)
@@ -40,6 +42,7 @@ def test_collinearity_names_the_combination_and_keeps_the_rest(rng):
     assert np.isinf(ends[2:]).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("start", [(0.0, 0.0), (1.0, 3.0), (-50.0, 0.1)])
 def test_a_product_of_parameters_is_a_curved_ridge(start, rng):
     x = rng.normal(size=40)
@@ -58,6 +61,7 @@ def mixture(p, y):
     return special.logsumexp(stats.norm.logpdf(y, p["mu"], jnp.exp(p["log_sigma"]))) - np.log(2)
 
 
+@pytest.mark.thorough
 def test_an_unbounded_mixture(rng):
     y = np.append(rng.normal(size=30), 9)
     start = {"log_sigma": [0, -2], "mu": [0, 8.95]}
@@ -90,6 +94,7 @@ def test_an_exact_fit_with_unknown_noise():
         fj.fit(normal, {"beta": [0, 0], "sigma": 1}, X @ [1, 2], X)
 
 
+@pytest.mark.thorough
 def test_a_start_without_a_likelihood():
     with pytest.raises(fj.FitError, match=r"cannot start.*rows 1, 2") as error:
         fj.fit(lambda m, y: stats.expon.logpdf(y, m), 2.5, [3.0, 1.0, 2.0])
@@ -100,6 +105,7 @@ def test_a_start_without_a_likelihood():
         fj.fit(lambda m, y: stats.norm.logpdf(y, m), 0.0, [3.0, np.nan])
 
 
+@pytest.mark.thorough
 def test_a_maximum_at_the_edge_of_the_support():
     with pytest.raises(fj.FitError, match=r"edge.*row 1") as error:
         fj.fit(lambda end, y: stats.uniform.logpdf(y, 0, end), 9.0, [1.0, 4.0, 2.0])
@@ -113,6 +119,7 @@ def test_a_run_out_of_steps_can_be_resumed():
     close(fj.fit(logit, error.value.params, y, X).params, logit_estimate(y, X))
 
 
+@pytest.mark.thorough
 def test_a_wrong_derivative_rule():
     @jax.custom_jvp
     def square(r):
@@ -147,6 +154,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.quick("missing in row 2")
 @pytest.mark.parametrize("remedy", MISTAKES)
 def test_a_mistake_names_its_remedy(remedy, rng):
     data = rng.normal(size=5), rng.normal(size=(5, 2))
@@ -158,6 +166,7 @@ def poisson(beta, y, x):
     return stats.poisson.logpmf(y, jnp.exp(x @ beta))
 
 
+@pytest.mark.quick("2")
 @pytest.mark.parametrize("seed", range(3))
 def test_a_slope_that_rounding_hides_is_no_redundancy(seed):
     rng = np.random.default_rng(seed)
@@ -167,6 +176,7 @@ def test_a_slope_that_rounding_hides_is_no_redundancy(seed):
         fj.fit(poisson, np.zeros(5), y, np.column_stack([year >= 2010, np.vander(year, 4)]))
 
 
+@pytest.mark.thorough
 def test_a_skew_normal_passes_its_inflection():
     def loglik(t, y):
         return stats.norm.logpdf(y, t[1], t[2]) + stats.norm.logcdf(t[0] * (y - t[1]) / t[2])
@@ -178,6 +188,7 @@ def test_a_skew_normal_passes_its_inflection():
             close(fj.fit(loglik, start, y).params, want, 1e-7)
 
 
+@pytest.mark.thorough
 def test_a_ridge_without_a_top_is_not_taken_for_collinearity():
     model = fj.gaussian(lambda t, d: t[0] + t[1] * d / (t[2] + d), lambda t, d: t[3])
     dose = np.repeat([1, 3, 10, 30, 100, 300.0], 5)

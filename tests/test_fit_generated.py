@@ -15,6 +15,8 @@ from fit_kinds import KINDS
 
 import fisherjax as fj
 
+pytestmark = pytest.mark.thorough
+
 GAIN = 1e-3  # in the log-likelihood, that counts as an improvement
 QUICK = ["broken_line", "floored_scale", "mixture", "variance_components", "poisson_identity"]
 QUICK += ["gev_guarded", "negative_binomial", "egarch"]

@@ -81,6 +81,7 @@ COX = {
 }
 
 
+@pytest.mark.quick("cumsum", "scan")
 @pytest.mark.parametrize("name", cases(COX, quick=4))
 def test_the_usual_terms_of_a_cox_model(name):
     terms, rows = COX[name]
@@ -103,6 +104,7 @@ def lin_and_wei(b, rows, w):
     return w * residuals, (w * d) @ (R @ (w * risk * z**2) / total - centre**2)
 
 
+@pytest.mark.thorough
 def test_the_whole_terms_of_a_cox_model():
     result = fj.fit(fj.joint(whole), 0.0, SORTED["d"], SORTED, cov="sandwich")
     scores, information = lin_and_wei(float(result.params), SORTED, np.ones(n))
@@ -121,6 +123,7 @@ def test_the_whole_terms_of_a_cox_model():
     )
 
 
+@pytest.mark.thorough
 def test_weights_in_x_give_the_weighted_cox_model():
     model, w = fj.joint(lambda b, d, x: whole(b, d, x, x["w"])), WEIGHTS + 0.5
     result = fj.fit(model, 0.0, SORTED["d"], SORTED | {"w": w}, cov="sandwich")
@@ -155,6 +158,7 @@ def test_risk_sets_within_clusters_and_matched_sets_are_whole():
     )
 
 
+@pytest.mark.thorough
 def test_under_jit_a_refusal_is_nan():
     def errors(d):
         return [
@@ -216,6 +220,7 @@ SERIES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SERIES)
 def test_a_time_series_keeps_its_robust_covariances_and_its_weights(name):
     terms, draw = SERIES[name]
@@ -232,6 +237,7 @@ def test_a_time_series_keeps_its_robust_covariances_and_its_weights(name):
         assert abs(weights @ jacobian(weighted.params, y * 1.0)).max() < 1e-6
 
 
+@pytest.mark.thorough
 def test_a_cox_model_for_one_row_that_closes_over_the_others():
     times, z = SORTED["t"], SORTED["z"]
 
@@ -251,6 +257,7 @@ def test_a_cox_model_for_one_row_that_closes_over_the_others():
             fj.fit(model, 0.0, SORTED["d"], x, weights=WEIGHTS)
 
 
+@pytest.mark.thorough
 def test_rows_that_share_a_smeared_template_keep_their_sandwich_and_weights(rng):
     bins = np.arange(n)
     smear, templates = np.exp(-((bins - bins[:, None]) ** 2) / 900), rng.uniform(size=(n, 2))
@@ -267,6 +274,7 @@ def test_rows_that_share_a_smeared_template_keep_their_sandwich_and_weights(rng)
     close(fj.fit(closed, np.ones(2), y, bins, **options).stderr(), want.stderr(), 1e-6)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("total", [lambda r: stats.norm.logpdf(r).sum(), lambda r: -(r @ r) / 2])
 def test_a_likelihood_ratio_of_totals_over_different_rows(total, rng):
     y = rng.normal(size=n)

@@ -44,6 +44,7 @@ def wider_side(p, y, sigma):
     return max(sides, key=lambda errors: errors[0].prod())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("hinge", cases(HINGES, quick=3))
 def test_a_breakpoint_on_a_data_point(hinge):
     result = fj.fit(fj.gaussian(lambda p, x: line(p, x, hinge), 0.7), START, Y, X)
@@ -51,11 +52,13 @@ def test_a_breakpoint_on_a_data_point(hinge):
     close(found, wider_side(np.asarray(result.params), Y, 0.7), 1e-5)
 
 
+@pytest.mark.thorough
 def test_the_sandwich_of_least_squares_in_large_units():
     result = fj.fit(fj.gaussian(line, 1.0), START * [1, 10, 10, 1], 10 * Y, X, cov="sandwich")
     close(result.stderr(), wider_side(np.asarray(result.params), 10 * Y, 1)[1], 1e-5)
 
 
+@pytest.mark.quick("<lambda>0")
 @pytest.mark.parametrize(
     "fit",
     cases(
@@ -76,6 +79,7 @@ def test_a_breakpoint_however_the_data_are_passed(fit):
     close(result.stderr(), wider_side(np.asarray(result.params), Y, 1)[0], 1e-5)
 
 
+@pytest.mark.quick("on the kink")
 @pytest.mark.parametrize("counts", [[20, 30], [19, 35]], ids=["Asimov", "on the kink"])
 def test_a_morphing_reports_the_side_with_the_larger_variances(counts):
     nominal, up, down = np.array([[20.0, 30], [4, -1], [1, 0.5]])
@@ -104,6 +108,7 @@ def returns():
     return y
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("model", cases([egarch, lambda p, y: egarch(p, y).sum()], quick=1))
 def test_an_egarch_whose_mean_is_one_of_the_returns(model):
     y = returns()
@@ -143,6 +148,7 @@ MISSED = {
 }
 
 
+@pytest.mark.quick("L1 in a total")
 @pytest.mark.parametrize("name", cases(MISSED, quick=4))
 def test_jumps_of_one_sign_have_no_observed_errors(name):
     with pytest.raises(fj.DerivativeError, match="jumps"):
@@ -164,6 +170,7 @@ GUARDS = [
 ]
 
 
+@pytest.mark.quick("<lambda>1")
 @pytest.mark.parametrize("guard", cases(GUARDS, quick=3))
 def test_a_guard_of_the_support_is_no_kink(guard):
     for seed in range(4):
@@ -181,6 +188,7 @@ SMOOTHED = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("loss", cases(SMOOTHED, quick=1))
 def test_a_median_whose_kink_is_rounded_off(loss, rng):
     y = 100 * rng.laplace(size=401)
@@ -212,6 +220,7 @@ def test_a_group_penalty_is_a_cusp_and_not_unbounded(rng):
     close(error.value.params, [*np.linalg.lstsq(X[:, :2], y)[0], 0, 0], 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_flat_group_effect_under_hubers_loss_leaves_the_slope_its_error(rng):
     X = np.column_stack([np.repeat(np.eye(20), 2, axis=0), rng.normal(size=40)])
     y = X[:, -1] + rng.normal(size=40) / 2 + 20 * (np.arange(40) == 0)

@@ -36,6 +36,7 @@ def separated(n=200, rows=15):
     return y, X, beta, np.linalg.inv(logit_information(beta, X[rows:, :2]))
 
 
+@pytest.mark.quick("logit")
 @pytest.mark.parametrize("link", LINKS)
 def test_separation_leaves_the_other_parameters_as_without_those_rows(link):
     y, X, beta, V = separated()
@@ -49,6 +50,7 @@ def test_separation_leaves_the_other_parameters_as_without_those_rows(link):
     assert error.value.params[1] > 20
 
 
+@pytest.mark.quick("200")
 @pytest.mark.parametrize("n", [200, 100_000])
 def test_finite_contrasts_of_diverging_parameters_keep_their_errors(n):
     y, X, beta, V = separated(n, rows=1)
@@ -65,6 +67,7 @@ def test_finite_contrasts_of_diverging_parameters_keep_their_errors(n):
         np.testing.assert_allclose(result.fisher.stderr()[:2], [np.inf, V[1, 1] ** 0.5], rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_everything_after_a_fit_that_diverges():
     (y, X, _, _), ids = separated(), np.arange(200) % 20
     model = fj.Model(logit, fj.support.binary)
@@ -99,6 +102,7 @@ def test_everything_after_a_fit_that_diverges():
     assert not jax.jit(lambda y: fj.fit(logit, np.zeros(3), y, X).converged)(y)
 
 
+@pytest.mark.thorough
 def test_groups_without_events_and_their_bounds(rng):
     x = {"t": np.tile(np.arange(4), 30), "g": np.arange(120) // 4}
     y = rng.poisson(5 * np.exp(-0.1 * x["t"])) * (x["g"] % 7 != 3)
@@ -133,6 +137,7 @@ def test_complete_separation_within_bounds():
     ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", [jnp.exp, lambda v: v])
 def test_a_student_t_that_becomes_normal(form, rng):
     y = rng.uniform(size=300)
@@ -155,6 +160,7 @@ def negative_binomial(mean, dispersion, y):
     return ways + y * jnp.log(mean / (mean + r)) + r * jnp.log(r / (mean + r))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seeds", cases([range(12), range(12, 100)], quick=1))
 def test_counts_without_overdispersion(seeds):
     def on_log_scale(p, y):
@@ -214,6 +220,7 @@ def batches(seed=1):
     return y, lambda y: fj.fit(model, {"mu": 5.0, "sd": 1.0, "s": 3.0}, y, bounds=bounds)
 
 
+@pytest.mark.thorough
 def test_a_function_without_slope_on_a_bound_has_no_error():
     y, fit = batches()
 
@@ -250,6 +257,7 @@ def test_a_profile_takes_another_parameter_off_its_bound():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("seeds", cases([range(8), range(8, 60)], quick=1))
 def test_rounding_error_far_out_does_not_beat_a_limit(seeds):
     def loglik(p, y, x):
@@ -300,6 +308,7 @@ def test_a_profile_goes_on_where_a_probability_is_rounded_to_one():
         close(2 * (least + result.loglik), CUT, 1e-4)
 
 
+@pytest.mark.thorough
 def test_a_profile_follows_an_edge_of_the_domain():
     rng = np.random.default_rng(1)
     x = np.linspace(0, 1, 30)
@@ -317,6 +326,7 @@ def test_a_profile_follows_an_edge_of_the_domain():
     close(2 * (best.fun + result.loglik), scipy.stats.chi2.ppf(0.9999, 1), 1e-4)
 
 
+@pytest.mark.thorough
 def test_cut_points_around_an_empty_category(rng):
     x = rng.normal(size=300)
     rank = np.digitize(x + rng.logistic(size=300), [-1, 1])

@@ -25,6 +25,7 @@ def best(total, start):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("mean", "culprit"),
     cases(
@@ -45,6 +46,7 @@ def test_a_parameter_that_changes_the_value_without_a_derivative(mean, culprit):
             fj.fit(fj.gaussian(mean, 0.3), [0, 1, place], STEP, X)
 
 
+@pytest.mark.thorough
 def test_a_change_point_that_is_fixed_or_traced():
     model = fj.gaussian(lambda p, x: jnp.where(x > p[2], p[1], p[0]), 0.3)
     result = fj.fit(model, [0, 1, 5.0], STEP, X, fixed={"theta[2]": 7})
@@ -68,6 +70,7 @@ def test_a_start_under_a_floor(floor):
         close(result.stderr()[2], sigma / 20, 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_start_in_a_narrow_special_case():
     def gev(p, y):
         t = 1 + p[2] * (z := (y - p[0]) / p[1])
@@ -84,6 +87,7 @@ def mixture(p, y):
     return jnp.logaddexp(*parts)
 
 
+@pytest.mark.thorough
 def test_a_mixture_from_its_saddle_and_from_zeros():
     def total(p):
         parts = scipy.stats.norm.pdf(CLUSTERS[:, None], p[1:3], np.exp(p[3]))
@@ -107,6 +111,7 @@ def test_a_deviation_that_starts_on_its_bound():
     close(result.params, [y.mean(), y.std()], 1e-9)
 
 
+@pytest.mark.quick("10000.0")
 @pytest.mark.parametrize("height", [1e2, 1e4, 1e8])
 def test_a_penalty_wall(height):
     result = fj.fit(
@@ -118,6 +123,7 @@ def test_a_penalty_wall(height):
     close(result.stderr(), (2 + 2 * height) ** -0.5, 1e-6)
 
 
+@pytest.mark.quick("<lambda>0")
 @pytest.mark.parametrize(
     "shares",
     cases([lambda w: w / w.sum(), lambda w: w**2 / (w @ w), lambda w: abs(w) / abs(w).sum()], 2),
@@ -158,6 +164,7 @@ POISSONS = [
 ]
 
 
+@pytest.mark.quick("<lambda>2")
 @pytest.mark.parametrize("density", POISSONS)
 def test_an_empty_bin_rewards_no_negative_mean(density):
     with pytest.raises(fj.FitError, match="edge") as error:
@@ -184,6 +191,7 @@ BERNOULLIS = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.distrax
 @pytest.mark.parametrize("density", cases(BERNOULLIS, quick=3))
 def test_a_log_binomial_stays_below_one(density):
@@ -195,6 +203,7 @@ def test_a_log_binomial_stays_below_one(density):
     close(error.value.params, [-10 * want, want], 1e-3)
 
 
+@pytest.mark.thorough
 def test_numpyro_keeps_its_own_constraints():
     y = np.random.default_rng(0).binomial(4, 0.4, 100)
     model = fj.from_distribution(lambda p: dist.ZeroInflatedPoisson(p[0], p[1]))
@@ -204,6 +213,7 @@ def test_numpyro_keeps_its_own_constraints():
     close(result.params, [0, y.mean()], 1e-8)
 
 
+@pytest.mark.thorough
 def test_a_search_that_meets_an_edge_goes_on_along_it():
     def fit(start, y, x):
         return fj.fit(lambda b, y, x: stats.poisson.logpmf(y, x @ b), start, y, x).params

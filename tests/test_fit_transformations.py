@@ -10,6 +10,7 @@ from oracle import by_differences, close, logit, logit_estimate, logit_sample, n
 import fisherjax as fj
 
 
+@pytest.mark.thorough
 def test_a_bad_data_set_spoils_only_itself():
     y, X = map(np.array, zip(*(logit_sample(100, seed) for seed in range(1000)), strict=True))
     y[3], X[5, 0, 1] = X[3, :, 1] > 0, np.nan
@@ -30,6 +31,7 @@ def test_a_bad_data_set_spoils_only_itself():
         one.with_cov("sandwich")
 
 
+@pytest.mark.thorough
 def test_everything_under_jit(rng):
     (y, X), ids = logit_sample(120), rng.integers(0, 20, (2, 120))
 
@@ -43,6 +45,7 @@ def test_everything_under_jit(rng):
     close(jax.jit(analysis)(y, ids), analysis(y, ids), 1e-7)
 
 
+@pytest.mark.thorough
 def test_constants_inside_jit_and_a_batch_of_starts():
     y, X = logit_sample(50)
     close(jax.jit(lambda: fj.fit(logit, np.zeros(3), y, X).params)(), logit_estimate(y, X))
@@ -50,6 +53,7 @@ def test_constants_inside_jit_and_a_batch_of_starts():
     close(results.params, [logit_estimate(y, X)] * 3)
 
 
+@pytest.mark.thorough
 def test_bounds_and_kinks_under_vmap(rng):
     y = rng.laplace(size=(8, 21))
     results = jax.vmap(
@@ -60,6 +64,7 @@ def test_bounds_and_kinks_under_vmap(rng):
     assert np.isnan(results.stderr()).all()
 
 
+@pytest.mark.thorough
 def test_derivatives_in_data_weights_and_hyperparameters(rng):
     X, y = rng.normal(size=(6, 4)), rng.normal(size=6)
 
@@ -103,6 +108,7 @@ def square(m, y):
     return -((y - m) ** 2) / 2
 
 
+@pytest.mark.thorough
 def test_derivatives_of_a_test_and_of_clusters_in_a_weight_of_zero():
     y, ids = np.array([1.0, 2, 4, 9, 3, 7]), np.array([0, 0, 1, 1, 2, 2])
 
@@ -114,6 +120,7 @@ def test_derivatives_of_a_test_and_of_clusters_in_a_weight_of_zero():
     close(jax.grad(f)(w), by_differences(f, w + 3e-6, 1e-6), 1e-4)
 
 
+@pytest.mark.thorough
 def test_traced_inputs_that_a_direct_call_would_refuse():
     y, ones = np.arange(4.0), np.ones(4)
 

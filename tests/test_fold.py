@@ -15,6 +15,7 @@ from fisherjax.core.engine.cuts.sizes import chunk_shape
 from fisherjax.core.tracing.modes import Modes
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [1, 2040, 2041, 16_319, 16_320, 50_021, 700_001])
 def test_any_number_of_rows(n):
     beta, y, X = logit_data(n)
@@ -24,6 +25,7 @@ def test_any_number_of_rows(n):
     close(jax.jit(lambda *a: fj.observed(logit, *a, weights=w).matrix)(beta, y, X), want, 1e-12)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("cores", [1, 3, 8])
 def test_any_number_of_cores(cores, monkeypatch):
     monkeypatch.setattr(fold, "cores", lambda: cores)
@@ -35,6 +37,7 @@ def test_any_number_of_cores(cores, monkeypatch):
         np.testing.assert_array_equal(first, first.T)
 
 
+@pytest.mark.thorough
 def test_wide_rows_go_in_short_chunks_and_many_parameters_in_batches(rng):
     def loglik(p, y, x):
         return -jnp.mean((y - jnp.tanh(jnp.sin(x * jnp.arange(300)[:, None] / 99) @ p**2)) ** 2)
@@ -79,6 +82,7 @@ def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng, monkeypatch):
     assert entries.called
 
 
+@pytest.mark.thorough
 def test_rows_with_their_own_keys_and_a_callback_on_the_data():
     def loglik(p, y, key):
         return -((p * (y + jax.random.uniform(key, minval=1, maxval=1))) ** 2)
@@ -89,11 +93,13 @@ def test_rows_with_their_own_keys_and_a_callback_on_the_data():
     assert fj.scores(lambda p, y: p * jax.pure_callback(np.sqrt, shape, y), 1.0, [9.0]) == 3
 
 
+@pytest.mark.thorough
 def test_scores_of_more_rows_than_are_computed_at_once():
     beta, y, X = logit_data(3_000_001)
     close(fj.scores(logit, beta, y, X), (y - 1 / (1 + np.exp(-X @ beta)))[:, None] * X)
 
 
+@pytest.mark.thorough
 def test_a_matrix_in_each_of_many_rows_does_not_hang(rng):
     """Two large batches reach LAPACK at once, and must not wait for each other's threads."""
     x = rng.uniform(1, 2, (3000, 8))

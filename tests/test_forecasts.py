@@ -50,6 +50,7 @@ def test_sums_commute_and_a_transform_cancels_with_its_inverse(seed):
     alike(there.transform(lambda u: jnp.exp(jnp.diff(u, prepend=0))), F.matrix, 1e-9)
 
 
+@pytest.mark.quick("6")
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
 @pytest.mark.parametrize("seed", range(20))
 def test_a_singular_matrix_gains_no_information_from_rounding(seed):
@@ -118,6 +119,7 @@ def chain(F, width):
     return jnp.stack([H.figure_of_merit(), H.stderr()["r"], *plans], axis=-1)
 
 
+@pytest.mark.thorough
 def test_everything_is_differentiable_and_maps_over_a_batch(rng):
     def make(v):
         J = v[6:].reshape(6, 5)
@@ -134,6 +136,7 @@ def test_everything_is_differentiable_and_maps_over_a_batch(rng):
     close(jax.vmap(lambda v: chain(make(v), 0.5))(at), want)
 
 
+@pytest.mark.thorough
 def test_the_gradient_of_a_singular_marginal(rng):
     def f(v):
         J = v.reshape(2, 3)
@@ -156,6 +159,7 @@ def test_power_is_the_noncentral_chi_squared(df, alpha):
     close(F.sample_size(stderr={"a": 0.1, "b": 0.05}), 400)
 
 
+@pytest.mark.thorough
 def test_a_planned_trial_has_its_power(rng):
     model = fj.Model(
         lambda b, y, arm: stats.poisson.logpmf(y, jnp.exp(b[0] + b[1] * arm)), fj.support.counts
@@ -168,6 +172,7 @@ def test_a_planned_trial_has_its_power(rng):
     )
 
 
+@pytest.mark.thorough
 def test_the_bias_of_a_line_through_a_parabola():
     x, params = np.linspace(0, 2, 9), np.array([1.0, 2.0, 0.5])
     model = fj.gaussian(lambda t, x: t[0] + t[1] * x, lambda t, x: t[2])
@@ -186,6 +191,7 @@ def test_the_bias_of_a_line_through_a_parabola():
         close(jax.jacrev(shift)(0.1, truth)[:2], slope, 1e-7)
 
 
+@pytest.mark.thorough
 def test_the_bias_of_a_background_with_a_prior():
     model = fj.Model(lambda p, y, t: stats.poisson.logpmf(y, p["rate"] * t), fj.support.counts)
 
@@ -268,6 +274,7 @@ REDUCTIONS = {
 TRENDS = {"calendar years": (2010, 5), "large": (0, 1e4)}
 
 
+@pytest.mark.quick("twice-calendar years")
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
 @pytest.mark.parametrize("trend", TRENDS)
 @pytest.mark.parametrize("name", REDUCTIONS)
@@ -295,6 +302,7 @@ def test_singular_marginals_stay_singular_at_the_rank_tolerance(trend, rng):
         assert np.isinf(errors(F + G)).all()
 
 
+@pytest.mark.thorough
 def test_singular_marginals_add_up_under_jit(rng):
     @jax.jit
     def add(both):
@@ -352,6 +360,7 @@ def singular_and_regular(F):
     return jnp.stack([*singular, F.figure_of_merit(), *regular])
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::fisherjax.SingularWarning")
 @pytest.mark.parametrize(
     ("make", "mode", "kept"),

@@ -75,6 +75,7 @@ NOISES = {
 }
 
 
+@pytest.mark.quick("vector, sigma a parameter")
 @pytest.mark.parametrize("name", NOISES)
 def test_the_closed_form(name):
     mean, noise, cov = NOISES[name]
@@ -110,6 +111,7 @@ def test_a_masked_entry_does_not_count():
     )
 
 
+@pytest.mark.thorough
 def test_it_is_an_ordinary_model(rng):
     y = rng.normal(size=(7, 3))
 
@@ -128,6 +130,7 @@ def test_it_is_an_ordinary_model(rng):
     close(model.loglik(THETA, y[0] + 1j, 1.0), circular(THETA, y[0] + 1j, 1.0))
 
 
+@pytest.mark.quick("complex, sigma")
 @pytest.mark.parametrize("name", ["moving cov", "complex, cov", "complex, sigma"])
 def test_its_sampler_draws_from_it(name):
     mean, noise, cov = NOISES[name]
@@ -154,6 +157,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.quick("rows 0, 1.*sigma")
 @pytest.mark.parametrize("remedy", MISTAKES)
 def test_a_mistake_names_its_remedy(remedy):
     with pytest.raises(fj.ModelError, match=remedy):

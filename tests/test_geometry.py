@@ -22,12 +22,14 @@ LOGIT = fj.Model(lambda b, y, x: y * (x @ b) - jax.nn.softplus(x @ b), support.b
 SCALE = fj.gaussian(lambda s: 0.0, sigma=lambda s: s)
 
 
+@pytest.mark.thorough
 def test_firths_estimate_adds_a_half_to_each_cell_of_a_separated_table():
     X, y = np.c_[np.ones(9), np.arange(9) > 3], 1 * (np.arange(9) > 3)
     result = fj.fit(LOGIT, np.zeros(2), y, X, prior=lambda b: geometry.jeffreys(LOGIT, b, X))
     close(np.cumsum(result.params), np.log([0.5 / 4.5, 5.5 / 0.5]), 1e-8)
 
 
+@pytest.mark.thorough
 def test_jeffreys_prior_in_a_numpyro_sampler():
     def seven_of_ten():
         p = numpyro.sample("p", numpyro.distributions.Uniform())
@@ -39,6 +41,7 @@ def test_jeffreys_prior_in_a_numpyro_sampler():
     assert np.mean(sampler.get_samples()["p"]) == pytest.approx(7.5 / 11, abs=0.007)  # not 8 / 12
 
 
+@pytest.mark.thorough
 def test_volumes_with_singular_and_infinite_ends():
     close(geometry.volume(COIN, 0, 1), PI, 1e-8)
     close(geometry.volume(LOGIT, [-INF], [INF], np.ones((1, 1))), PI, 1e-8)  # the same model
@@ -52,6 +55,7 @@ def test_volumes_with_singular_and_infinite_ends():
     close(geometry.volume(regression, [0] * 5 + [1], [1] * 5 + [2], np.eye(5)), 10**0.5 * 31 / 160)
 
 
+@pytest.mark.quick("model4-0-0.5-diverges")
 @pytest.mark.parametrize(
     ("model", "lo", "hi", "message"),
     [
@@ -98,6 +102,7 @@ def test_mutual_information_under_three_priors():
     close(geometry.mutual_information(COIN, lambda p: 0, 0, 1), 1 - np.log(2 * PI * np.e) / 2, 1e-8)
 
 
+@pytest.mark.quick("0")
 @pytest.mark.parametrize("seed", range(3))
 def test_normal_distances_are_hyperbolic_in_any_parameters(seed):
     rng = np.random.default_rng(seed)
@@ -115,6 +120,7 @@ def test_a_normal_geodesic_is_half_an_ellipse_at_even_speed():
     close(np.arctanh(mu / 3**0.5), np.linspace(-1, 1, 9) * np.arctanh(3**-0.5), 1e-6)
 
 
+@pytest.mark.thorough
 def test_discrete_distances_are_arcs():
     close([geometry.distance(COIN, *ends) for ends in [(1, 0), (0.3, 0.3)]], [PI, 0], 1e-8)
     close(geometry.distance(THREE, [0.2, 0.3], [0.6, 0.3]), 1.0311192173629504, 1e-8)
@@ -122,6 +128,7 @@ def test_discrete_distances_are_arcs():
         geometry.distance(THREE, [0.2, 0.3], [0.9, 0.3])
 
 
+@pytest.mark.thorough
 def test_divergences_match_their_integrals():
     p, q = scipy.stats.norm(0, 1), scipy.stats.norm(1, 2)
 
@@ -145,6 +152,7 @@ def test_divergences_match_their_integrals():
     close([geometry.kl(COIN, 0.0, 0.5), geometry.jensen_shannon(COIN, 0.0, 1.0)], [np.log(2)] * 2)
 
 
+@pytest.mark.thorough
 def test_rows_have_their_own_draws_and_may_be_masked():
     rows = fj.gaussian(lambda t, x: t[0], sigma=lambda t, x: t[1] * x)
     drawn, key = fj.Model(rows.loglik, sample=rows.sample), jax.random.key(2)
@@ -153,6 +161,7 @@ def test_rows_have_their_own_draws_and_may_be_masked():
     close(masked, geometry.jensen_shannon(rows, [0, 1], [1, 2], [1.0, 1.0]) / 2)
 
 
+@pytest.mark.quick("model3-None-jensen_shannon-0.25")
 @pytest.mark.parametrize(
     ("model", "x", "divergence", "share"),
     [

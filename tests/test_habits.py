@@ -13,6 +13,7 @@ from oracle import close
 import fisherjax as fj
 
 
+@pytest.mark.quick("<lambda>0-float32", "<lambda>4-float32")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize(
     "is_event",
@@ -40,6 +41,7 @@ def test_a_narrow_float_is_still_wide_beside_parameters_and_wide_columns():
     assert fj.scores(lambda p, y: p * (y / 3), 1.0, y) == float(y[0]) / 3
 
 
+@pytest.mark.quick("1000-0.03")
 @pytest.mark.parametrize(("period", "scale"), [(2, 0.2), (1000, 0.03)])
 def test_a_kink_in_some_of_the_rows(period, scale, rng):
     kind = np.arange(16_384) % period == 1
@@ -54,6 +56,7 @@ def test_a_kink_in_some_of_the_rows(period, scale, rng):
     assert fj.observed(loglik, 0.0, y, kind, weights=~kind).matrix == (~kind).sum()
 
 
+@pytest.mark.thorough
 def test_a_kink_inside_a_loop(rng):
     def scanned(mu, y):
         return jax.lax.map(lambda v: -jnp.sqrt((v - mu) ** 2) - (v - mu) ** 2 / 100, y)
@@ -85,6 +88,7 @@ def test_labels_that_start_at_one():
     close(information(labels, 2, shift=1), np.diag([1, 2]))  # and the first
 
 
+@pytest.mark.thorough
 def test_closed_over_codes_and_indices_in_rules_and_loops():
     def information(mean):
         model = fj.joint(lambda a, y: -((y - mean(a)) ** 2) / 2)
@@ -139,6 +143,7 @@ def test_a_sum_over_closed_over_rows_is_refused(loglik):
         fj.observed(loglik, np.ones(2), Y)
 
 
+@pytest.mark.quick("<lambda>1")
 @pytest.mark.parametrize(
     "loglik",
     [
@@ -161,6 +166,7 @@ def test_unusual_columns_and_raw_keys():
     close(scores[:, 0], jax.vmap(jax.random.normal)(keys))
 
 
+@pytest.mark.thorough
 def test_a_wrapper_is_not_taken_for_the_function_that_it_names():
     doubled = jax.custom_jvp(functools.wraps(special.ndtr)(lambda z: 2 * z))
     doubled.defjvp(lambda at, steps: (2 * at[0], 2 * steps[0]))
@@ -179,6 +185,7 @@ def step(mean, y):
     return mean, -(((y - mean) / SIGMA) ** 2) / 2
 
 
+@pytest.mark.thorough
 def test_a_global_in_a_named_loop_body(monkeypatch):
     model = fj.joint(lambda mean, y: jax.lax.scan(step, mean, y)[1])
     jax.jit(model.loglik)(np.float64(0), np.ones(20))

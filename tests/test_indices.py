@@ -37,6 +37,7 @@ USES = {
 }
 
 
+@pytest.mark.quick("a[g]", "take", "segment_sum", "switch", "through a carry")
 @pytest.mark.parametrize("use", USES)
 def test_out_of_range(use):
     def loglik(a, y, g):
@@ -55,6 +56,7 @@ def group(a, y, x):
     return -((y - a[x["group"]]) ** 2)
 
 
+@pytest.mark.quick("empirical")
 @pytest.mark.parametrize("function", [fj.scores, fj.observed, fj.empirical])
 def test_ids_that_start_at_1(function):
     message = r"x\.group is out of range in rows 2, 3: the first is 3.* 0 to 2.* subtract 1"
@@ -64,6 +66,7 @@ def test_ids_that_start_at_1(function):
     assert np.isnan(jax.tree.leaves(jax.jit(lambda x: function(group, ALPHA, Y, x))(x))[0]).all()
 
 
+@pytest.mark.thorough
 def test_an_id_beyond_32_bits():
     with pytest.raises(fj.DataError, match=r"row 0\b"):
         fj.observed(group, ALPHA, Y, {"group": np.array([2**32, 0, 1, 2])})
@@ -74,6 +77,7 @@ def test_a_row_of_weight_zero_may_have_any_id():
     close(F.matrix, np.diag([2, 4, 0]))
 
 
+@pytest.mark.quick("<lambda>0", "<lambda>3")
 @pytest.mark.parametrize(
     "use",
     [
@@ -100,6 +104,7 @@ def test_indices_that_are_unused_or_handled_on_purpose(use):
     agrees(lambda a, y, g: -((y - use(a, g)) ** 4), ALPHA, Y, np.arange(4))
 
 
+@pytest.mark.quick("<lambda>0")
 @pytest.mark.parametrize("use", [lambda a: a[3], lambda a: a[np.array([1, 3])].sum()])
 def test_a_constant_index_past_the_end(use):
     with pytest.raises(fj.ModelError, match="uses the index 3, but valid ones run from 0 to 2"):

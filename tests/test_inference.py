@@ -37,6 +37,7 @@ def meat(ids, scores=S):
     return G / (G - 1) * scores.T @ (ids[:, None] == ids) @ scores
 
 
+@pytest.mark.thorough
 def test_each_covariance(rng):
     firm, year = rng.integers(0, 25, 150), rng.integers(0, 12, 150)
     bartlett = np.maximum(1 - abs(np.arange(150) - np.arange(150)[:, None]) / 5, 0)
@@ -99,6 +100,7 @@ def test_sampling_weights_imply_the_sandwich(rng):
         result.confint(method="profile")
 
 
+@pytest.mark.thorough
 def test_a_joint_model_clusters_its_contributions():
     joint, ids = fj.joint(lambda b, y, X: y * (X @ b) - jnp.logaddexp(0, X @ b)), np.arange(150) % 9
     result = fj.fit(joint, np.zeros(3), Y, X, cov=fj.cluster(ids))
@@ -143,6 +145,7 @@ def test_profile_intervals_of_a_normal_sample(rng):
     close(ends[1], scales, 1e-7)
 
 
+@pytest.mark.thorough
 def test_a_profile_stops_at_a_bound_or_runs_to_infinity(rng):
     none = fj.fit(
         lambda p, y: stats.bernoulli.logpmf(y, p), 0.5, np.zeros(20), bounds={"theta": (0, 1)}
@@ -157,6 +160,7 @@ def test_a_profile_stops_at_a_bound_or_runs_to_infinity(rng):
     assert hi == np.inf
 
 
+@pytest.mark.thorough
 def test_the_three_tests_in_a_normal_regression(rng):
     y = X @ [1, 0.2, 0] + rng.normal(size=150)
     model, start = fj.Model(normal, fj.support.real), {"beta": np.zeros(3), "sigma": 1.0}
@@ -175,6 +179,7 @@ def test_the_three_tests_in_a_normal_regression(rng):
         close([test.statistic, test.df, test.pvalue], [150 * want, 2, np.exp(-75 * want)], 1e-7)
 
 
+@pytest.mark.thorough
 def test_a_simple_null_and_a_robust_score_test(rng):
     y = rng.normal(0.2, 3, 50)
 
@@ -191,6 +196,7 @@ def test_a_simple_null_and_a_robust_score_test(rng):
     assert "0 parameters" in null.summary()
 
 
+@pytest.mark.thorough
 def test_tests_that_would_not_be_valid():
     full, null = fitted(), fitted(fixed={"theta[2]": 0})
     for cause, test in {
@@ -228,6 +234,7 @@ def test_data_and_closures_that_changed_after_the_fit():
         result.with_cov("sandwich")
 
 
+@pytest.mark.thorough
 def test_a_function_that_is_level_only_in_the_middle_of_a_ridge():
     with pytest.warns(fj.SingularWarning):
         result = fj.fit(lambda t, y: stats.norm.logpdf(y, t.sum()), np.zeros(2), Y)
@@ -243,6 +250,7 @@ def test_a_parameter_for_each_cluster():
         result.stderr()
 
 
+@pytest.mark.quick("options0")
 @pytest.mark.parametrize(
     "options",
     [{"cov": "sandwich"}, {"cov": fj.hac(0)}, {"sampling_weights": np.full(150, 100.0)}],
@@ -269,6 +277,7 @@ def in_batches(y, X, size=40):
     return fj.stream(lambda: ({"y": y[run], "x": X[run]} for run in runs))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("form", [lambda *data: data, lambda *data: [in_batches(*data)]])
 def test_a_likelihood_ratio_needs_the_same_responses_in_the_same_rows(form, rng):
     y, order = 2 * Y - 1, rng.permutation(150)
@@ -284,6 +293,7 @@ def test_a_likelihood_ratio_needs_the_same_responses_in_the_same_rows(form, rng)
             statistic(other, X)
 
 
+@pytest.mark.thorough
 def test_a_likelihood_ratio_follows_the_weights(rng):
     y, null = np.repeat(Y[:75], 2), {"theta[2]": 0}
     odd, counts = np.arange(150) % 2, rng.integers(0, 3, 150)
@@ -297,6 +307,7 @@ def test_a_likelihood_ratio_follows_the_weights(rng):
     close(*(fj.lr_test(full, restricted).statistic for full in (repeated, fitted(weights=counts))))
 
 
+@pytest.mark.thorough
 def test_a_likelihood_ratio_compares_every_part_of_the_response(rng):
     def fit(event, **options):
         def loglik(b, y, x):
@@ -309,6 +320,7 @@ def test_a_likelihood_ratio_compares_every_part_of_the_response(rng):
         fj.lr_test(fit(Y), fit(1 - Y, fixed={"theta[2]": 0}))
 
 
+@pytest.mark.thorough
 def test_many_predictions_need_no_square_matrix(rng):
     new, fit = rng.normal(size=(400_000, X.shape[1])), fj.fit(logit, 0 * BETA, Y, X)
     for result in fit, fit.with_cov("sandwich"):

@@ -31,6 +31,7 @@ def columns(**more):
     return {"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], **more}
 
 
+@pytest.mark.thorough
 def test_names_follow_the_pytree():
     Layer = namedtuple("Layer", "w b")
     params = {
@@ -59,6 +60,7 @@ def test_names_follow_the_pytree():
     assert jax.jit(lambda F: F)(F).params["f"] is jnp.exp
 
 
+@pytest.mark.quick("1-names0")
 @pytest.mark.parametrize(
     ("params", "names"),
     [(1, ["theta"]), ([1, 2], ["theta[0]", "theta[1]"]), (pd.Series([1.0]), ["theta[0]"])],
@@ -97,6 +99,7 @@ def test_arrays(convert):
     close(fj.observed(logit, convert(BETA), convert(Y), convert(X)).matrix, WANT)
 
 
+@pytest.mark.quick("array")
 @pytest.mark.parametrize(
     "column", [pd.Series, pl.Series, pa.array, lambda a: pa.chunked_array([a])]
 )
@@ -106,6 +109,7 @@ def test_columns(column):
     close(F.matrix, dense(logit, BETA, Y, X, w)[2])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame, pa.table, dict])
 def test_a_column_that_is_not_read_may_hold_anything(frame):
     n = len(Y)
@@ -121,6 +125,7 @@ def test_a_frame_keeps_the_order_of_its_columns():
     close(F.matrix, WANT)
 
 
+@pytest.mark.thorough
 def test_nullable_structured_and_list_columns():
     x = pd.DataFrame(columns()).convert_dtypes()
     close(fj.observed(by_name, BETA, pd.Series(Y).astype("Int8"), x).matrix, WANT)
@@ -139,6 +144,7 @@ def test_reading_text_is_refused(use, dtype):
         fj.observed(lambda p, y, x: p * y * use(x["arm"]), 1.0, [1.0, 2.0], x)
 
 
+@pytest.mark.quick("gappy0-scores")
 @ALL
 @pytest.mark.parametrize(
     "gappy",
@@ -161,6 +167,7 @@ def test_missing_values_are_refused_even_if_the_function_hides_them(function, ga
     assert caught.value.rows.tolist() == [1, 3]
 
 
+@pytest.mark.quick("logit-scores")
 @ALL
 @pytest.mark.parametrize("loglik", [logit, lambda b, y, x: jnp.where(y > 2, (x @ b) ** 2, b[0])])
 def test_a_missing_value_in_a_matrix(function, loglik):
@@ -200,6 +207,7 @@ def test_data_that_do_not_line_up(function, y, x, message):
         function(logit, BETA, y, x)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("function", [fj.observed, fj.empirical])
 def test_weights_repeat_rows_and_zero_weights_hide_them(function, rng):
     w = rng.integers(0, 4, len(Y))
@@ -210,6 +218,7 @@ def test_weights_repeat_rows_and_zero_weights_hide_them(function, rng):
     assert not function(logit, BETA, Y, X, weights=0 * w).matrix.any()
 
 
+@pytest.mark.quick("inf")
 @pytest.mark.parametrize("bad", [-1, np.nan, np.inf])
 def test_bad_weights(bad):
     w = np.ones(len(Y))
@@ -255,6 +264,7 @@ def test_a_model_is_its_log_likelihood():
     close(fj.observed(fj.Model(logit, normalized=False), BETA, Y, X).matrix, WANT)
 
 
+@pytest.mark.quick("bfloat16")
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.uint8, np.int32, np.float32, jnp.bfloat16])
 def test_narrow_data_are_widened(dtype):
     def loglik(p, y):
@@ -270,6 +280,7 @@ def test_small_integers_do_not_overflow_and_booleans_can_be_negated():
     assert F.matrix[0, 0] == 2 * 120**2
 
 
+@pytest.mark.thorough
 def test_float32_is_an_opt_in():
     def f(beta):
         return fj.observed(lambda b, y, x: logit(b * np.ones(3), y, x), beta, Y, X, dtype="float32")
@@ -284,6 +295,7 @@ def test_float32_is_an_opt_in():
         fj.observed(logit, BETA, Y, X, dtype=jnp.float16)
 
 
+@pytest.mark.thorough
 def test_with_64_bits_off():
     script = """
 import jax, numpy as np, pytest, fisherjax as fj
@@ -309,6 +321,7 @@ def test_a_matrix_too_large_for_memory_is_refused_at_once(compilations):
     assert not compilations
 
 
+@pytest.mark.thorough
 def test_masks_keys_and_text_among_the_parameters_are_static():
     def loglik(p, y):
         assert p["labels"] == ["a", "b"]
@@ -335,6 +348,7 @@ def test_a_function_that_writes_to_a_ref_is_refused():
         fj.observed(loglik, 1.0, Y)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("use", "want"),
     [

@@ -30,6 +30,7 @@ def cox(p, y):
     return eta - jnp.log(jax.lax.cumsum(jnp.exp(eta), reverse=True))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fn", [autoregression, garch, cox])
 def test_contributions_count_as_observations(fn, rng):
     S = jax.jit(jax.jacfwd(fn))(THETA, Y)
@@ -69,6 +70,7 @@ def test_a_contribution_that_is_not_finite():
         close(f(np.array([1.0, 1, 0])), [[3 / 4]])
 
 
+@pytest.mark.quick("<lambda>-y4-ModelError-for this data set")
 @pytest.mark.parametrize(
     ("fn", "y", "error", "message"),
     [

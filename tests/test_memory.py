@@ -46,6 +46,7 @@ def test_a_float_that_changes_becomes_an_argument(compilations):
     close(information(-0.5), [[8]])  # which is also the function's other number
 
 
+@pytest.mark.thorough
 def test_old_programs_are_freed():
     double = compiling.jit(brief=True)(lambda v: 2 * v)
 
@@ -59,6 +60,7 @@ def test_old_programs_are_freed():
     assert alive_after(range(1000, 1040)) <= full + 5
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("outputs", [3, 50])
 def test_a_jacobian_in_batches_of_directions(outputs, monkeypatch, rng):
     t, p = rng.normal(size=(outputs, 6)), {"a": rng.normal(size=(2, 3)), "b": 0.5}
@@ -72,6 +74,7 @@ def test_a_jacobian_in_batches_of_directions(outputs, monkeypatch, rng):
     close(fj.expected(fj.gaussian(mean, 1.0), p).matrix, J.T @ J)
 
 
+@pytest.mark.thorough
 def test_the_working_memory_of_a_long_mean_is_linear_in_the_parameters():
     n, p = 100_000, 200
     t = np.linspace(0, 1, n)

@@ -82,6 +82,7 @@ def by_callback(k, t):
     return f(-k * t)
 
 
+@pytest.mark.quick("callback")
 @pytest.mark.parametrize(
     "decay",
     [series, with_vjp(False), with_vjp(True), by_odeint, by_root, by_callback],
@@ -98,6 +99,7 @@ def one_solve(decay):
 ONE_EXACT = dense(one_solve(lambda k, t: jnp.exp(-k * t)), 0.7, Y, X["t"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("adjoint", "tolerance"),
     cases(
@@ -117,6 +119,7 @@ def test_diffrax(adjoint, tolerance, compilations):
     assert not compilations
 
 
+@pytest.mark.thorough
 def test_the_default_adjoint_of_diffrax_has_first_derivatives_only():
     loglik = one_solve(by_diffrax(diffrax.RecursiveCheckpointAdjoint()))
     close(fj.empirical(loglik, 0.7, Y, X["t"]).matrix, ONE_EXACT[2], 1e-7)
@@ -125,6 +128,7 @@ def test_the_default_adjoint_of_diffrax_has_first_derivatives_only():
     assert caught.value.__cause__ is not None
 
 
+@pytest.mark.quick("reverse")
 @pytest.mark.parametrize("decay", [series, with_vjp(True)], ids=["forward", "reverse"])
 def test_a_joint_model(decay):
     joint = fj.joint(jax.vmap(model(decay), (None, 0, 0)))

@@ -55,6 +55,7 @@ def gauss_newton(logits, params, weights):
     return sum(w * one(x) for w, x in zip(weights, X, strict=True))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", building.KINDS)
 def test_a_flax_model_against_its_dense_matrix(kind):
     _, observed, empirical = dense(FLAX.loglik, PARAMS, LABELS, X, 1.0 * W)
@@ -75,6 +76,7 @@ def test_a_flax_model_against_its_dense_matrix(kind):
     assert len(diagonal._perturbed(op._form)[0]) == 2
 
 
+@pytest.mark.thorough
 def test_an_equinox_module_in_chunks_and_under_jit(monkeypatch):
     monkeypatch.setattr(building, "_KEPT", 1000)
     monkeypatch.setattr(diagonal, "_NUMBERS", 200)
@@ -91,6 +93,7 @@ def test_an_equinox_module_in_chunks_and_under_jit(monkeypatch):
     assert (abs(estimate - F.diagonal()) <= 5 * np.linalg.norm(F, axis=1) / 4000**0.5).all()
 
 
+@pytest.mark.quick("model1")
 @pytest.mark.parametrize(
     "model",
     [
@@ -108,6 +111,7 @@ def test_other_responses(model):
     close(ravel_pytree(op.diagonal())[0], F.diagonal())
 
 
+@pytest.mark.thorough
 def test_a_thousand_classes():
     def over(support):
         model = fj.Model(lambda W, y, x: jax.nn.log_softmax(x @ W)[y], support)
@@ -121,6 +125,7 @@ def test_a_thousand_classes():
         over(fj.support.integers(0, 900))
 
 
+@pytest.mark.thorough
 def test_repeated_and_zero_eigenvalues_and_any_units():
     sizes = np.r_[[3.0] * 4, 2, 1, np.zeros(94)]
     close(fj.operator(LINEAR, np.ones(100), np.diag(sizes)).eigh(8)[0], sizes[:8] ** 2)
@@ -156,12 +161,14 @@ np.testing.assert_allclose(op @ np.eye(2), [[0, 0], [-1, 1]], atol=1e-6)
 """
 
 
+@pytest.mark.thorough
 def test_a_confident_softmax_with_64_bits_off():
     subprocess.run(
         [sys.executable, "-c", SINGLE], env=os.environ | {"JAX_ENABLE_X64": "0"}, check=True
     )
 
 
+@pytest.mark.quick("<lambda>-mass")
 @pytest.mark.parametrize(
     ("call", "message"),
     [

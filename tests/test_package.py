@@ -9,6 +9,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import fisherjax as fj
 
 ROOT = Path(__file__).parents[1]
@@ -63,6 +65,7 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 100
 
 
+@pytest.mark.thorough
 def test_an_import_loads_no_extra_and_a_missing_one_is_named():
     script = """
 import sys, jax

@@ -17,6 +17,8 @@ from oracle import cases
 import fisherjax as fj
 from fisherjax import design, geometry
 
+pytestmark = pytest.mark.thorough
+
 X, Y = np.array([0.2, 0.9, 1.4, 2.0]), np.array([1.0, 0, 3, 5])
 FACTORS, SHARES = np.array([1, 1.2]), np.array([1, 0.5])
 STEP = 2.0**-9

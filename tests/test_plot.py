@@ -26,6 +26,7 @@ def _closed():
     plt.close("all")
 
 
+@pytest.mark.quick("units2")
 @pytest.mark.parametrize("units", [(1, 1, 1), (1e9, 1e-9, 1), (1e-9, 1e9, 1)])
 def test_ellipses_hold_68_and_95_percent_of_the_marginal(units, rng):
     J = rng.normal(size=(4, 3)) * units
@@ -60,6 +61,7 @@ def test_a_singular_forecast_is_a_band():
     assert inside.tolist() == [True, True, False]
 
 
+@pytest.mark.thorough
 def test_a_profile_and_a_surface():
     result = fj.fit(normal, [0.0, 1.0], Y)
     x, found = fj.plot.profile(result, "theta[0]").lines[0].get_data()

@@ -60,6 +60,7 @@ def cox(whole):
     return fj.joint(terms)
 
 
+@pytest.mark.quick("80")
 @pytest.mark.parametrize("sites", [3, 40, 80])
 def test_a_cox_model_is_clustered_as_by_lin_and_wei_or_not_at_all(sites, rng):
     site, x = np.arange(240) % sites, rng.normal(size=240)
@@ -88,6 +89,7 @@ def test_lags_that_cross_clusters_are_not_refused(rng):
         assert np.isfinite(result.with_cov(fj.cluster(ids)).stderr()).all()
 
 
+@pytest.mark.thorough
 def test_the_effect_of_a_cluster_has_no_clustered_error(rng):
     g, x = np.arange(200) % 10, rng.normal(size=200)
     X, y = np.column_stack([x, np.eye(10)[g]]), x + rng.normal(size=200)
@@ -105,6 +107,7 @@ def test_the_effect_of_a_cluster_has_no_clustered_error(rng):
     assert fj.wald_test(result, {"theta[0]": 0}).pvalue < 1e-6
 
 
+@pytest.mark.thorough
 def test_an_unselected_branch_may_be_nan_after_a_product(rng):
     def terms(b, y, X, divisor=lambda y: y):
         shared = jnp.tri(6) @ jnp.exp(X @ b)
@@ -115,6 +118,7 @@ def test_an_unselected_branch_may_be_nan_after_a_product(rng):
     close(fj.observed(fj.joint(terms), np.ones(2), y, X).matrix, want)
 
 
+@pytest.mark.thorough
 def test_a_filter_with_exact_solves_needs_no_checks(rng):
     def loglik(p, y, solve=jnp.linalg.solve):
         def step(P, y):
@@ -151,6 +155,7 @@ def test_a_prior_can_make_a_forecast_linear():
     close(abs(found.worst["theta"]), (100 + np.sum((t * np.cos(t) / 3) ** 2)) ** -0.5)
 
 
+@pytest.mark.thorough
 def test_bare_transformations_and_batches_compile_once(compilations):
     def huber(p, y, t):
         return -jnp.where(abs(r := y - p * t) < 1, r * r / 2, abs(r) - 0.5)

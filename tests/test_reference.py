@@ -16,7 +16,10 @@ import fisherjax as fj
 from fisherjax import support
 
 FOLDER = Path(__file__).parents[2] / "shared" / "reference" / "inference"
-pytestmark = pytest.mark.skipif(not FOLDER.exists(), reason="../shared/reference is not here")
+pytestmark = [
+    pytest.mark.thorough,
+    pytest.mark.skipif(not FOLDER.exists(), reason="../shared/reference is not here"),
+]
 
 
 def betareg(t, y, x):

@@ -14,6 +14,8 @@ from oracle import warfarin
 import fisherjax as fj
 from fisherjax import design
 
+pytestmark = pytest.mark.thorough
+
 FILE = Path(__file__).parents[2] / "shared" / "reference" / "designs.json"
 if not FILE.exists():
     pytest.skip("the reference designs are not part of the repository", allow_module_level=True)

@@ -96,6 +96,7 @@ IRREGULAR = {
 }
 
 
+@pytest.mark.quick("a truncated sum", "no binomial coefficient")
 @pytest.mark.parametrize("name", IRREGULAR)
 def test_an_irregular_model_is_refused_with_its_cause(name):
     model, params, cause = IRREGULAR[name]
@@ -103,6 +104,7 @@ def test_an_irregular_model_is_refused_with_its_cause(name):
         fj.expected(model, params)
 
 
+@pytest.mark.quick("no binomial coefficient")
 @pytest.mark.parametrize("name", ["German tanks", "no log y!", "no binomial coefficient"])
 def test_under_a_transformation_it_is_nan(name):
     model, params, _ = IRREGULAR[name]
@@ -111,6 +113,7 @@ def test_under_a_transformation_it_is_nan(name):
     assert np.isnan(slope)
 
 
+@pytest.mark.thorough
 def test_the_rows_at_fault_are_named():
     model = fj.Model(lambda p, y, n: stats.binom.logpmf(y, n, p), integers(0, 5))
     with pytest.raises(fj.RegularityError, match="rows 1, 3") as error:
@@ -118,11 +121,13 @@ def test_the_rows_at_fault_are_named():
     assert error.value.rows.tolist() == [1, 3]
 
 
+@pytest.mark.thorough
 def test_a_density_that_falls_gently_to_a_moving_end_is_regular():
     model = fj.Model(lambda m, y: stats.gamma.logpdf(y, 5, m), real)
     alike(fj.expected(model, 1.0), 1 / 3)
 
 
+@pytest.mark.thorough
 def test_a_wrong_derivative_rule_is_refused():
     @jax.custom_jvp
     def square(r):
@@ -166,6 +171,7 @@ def test_a_mistake_in_the_model_names_its_remedy(remedy):
         MISTAKES[remedy]()
 
 
+@pytest.mark.thorough
 def test_the_report_on_a_regular_model_counts_a_kink():
     report = fj.check(fj.Model(lambda t, y: stats.laplace.logpdf(y, *t), real), [0.5, 2.0])
     assert report.ok
@@ -194,6 +200,7 @@ def fringe(frequency, y, t):
     return stats.binom.logpmf(y, 10, (1 + jnp.cos(frequency * t)) / 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("support", [integers(0, 10), lambda t: integers(0, 10 + 0 * t)])
 def test_a_probability_of_zero_counts_only_if_it_stays_zero(support):
     model = fj.Model(fringe, support)
@@ -203,6 +210,7 @@ def test_a_probability_of_zero_counts_only_if_it_stays_zero(support):
     assert np.isnan(jax.jit(lambda t: fj.expected(model, 1.0, t).matrix)(np.array([np.pi])))
 
 
+@pytest.mark.thorough
 def test_a_mean_of_zero():
     model = fj.Model(lambda b, y, x: stats.poisson.logpmf(y, x @ b), counts)
     X = np.array([[0.0, 0, 0], [1, 0, 0], [0, 2, 0], [0, 0, 3]])

@@ -83,6 +83,7 @@ BETA = [
 ]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float64, 1e-10), (np.float32, 3e-4)])
 def test_shape_derivatives_in_the_tails(dtype, rtol):
     def check(f, table, shapes):
@@ -113,6 +114,7 @@ def censored_gamma(t, y, seen):
     return jnp.where(seen, density, tail)
 
 
+@pytest.mark.thorough
 def test_a_censored_gamma(rng):
     y = np.minimum(rng.gamma(2.5, 1.5, 80), ends := rng.uniform(2, 8, 80))
     seen = y < ends
@@ -143,6 +145,7 @@ def test_a_gradient_of_the_information_in_a_shape():
     close(jax.jit(jax.grad(information))(t), differences(exact, t), 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_binned_beta_from_0_to_1():
     edges, t = np.array([0, 0.1, 0.4, 0.8, 1]), np.array([0.6, 2.5])
 
@@ -155,6 +158,7 @@ def test_a_binned_beta_from_0_to_1():
     close(fj.observed(loglik, t, np.arange(4)), -hessian(lambda t: logs(t).sum(), t), 1e-6)
 
 
+@pytest.mark.thorough
 def test_shape_derivatives_at_0_and_infinity():
     def loglik(t, y):
         return special.gammainc(t[0], y) - 2 * special.gammaincc(t[1], y) - t @ t / 2
@@ -162,11 +166,13 @@ def test_shape_derivatives_at_0_and_infinity():
     close(fj.observed(loglik, np.array([0.5, 3]), np.array([0, np.inf])), 2 * np.eye(2))
 
 
+@pytest.mark.thorough
 def test_a_slope_at_the_end_of_the_range_is_not_taken_for_0():
     with pytest.raises(fj.DerivativeError):
         fj.scores(lambda rate, y: special.gammaincc(y, rate), 0.0, [1.0])
 
 
+@pytest.mark.thorough
 def test_an_incomplete_function_of_independent_responses():
     def loglik(a, y):  # the larger of two gamma variables
         return jnp.log(2 * special.gammainc(a, y)) + stats.gamma.logpdf(y, a)
@@ -186,6 +192,7 @@ def test_an_incomplete_function_of_independent_responses():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("order", "name"), [(0, "i0_impl"), (1, "i1")])
 def test_bessel_functions_through_0(order, name):
     z = np.array([0, 1e-12, -1e-7, 1e-4, 0.999, 1.001, -3, 20])
@@ -195,6 +202,7 @@ def test_bessel_functions_through_0(order, name):
     close(derivatives(lambda z: scaled(z) * jnp.exp(jnp.abs(z)), z), want, 1e-12, 1e-14)
 
 
+@pytest.mark.quick("<lambda>0")
 @pytest.mark.parametrize(
     "log_i0", [lambda k: jnp.log(jnp.i0(k)), lambda k: jnp.log(special.i0e(k)) + abs(k)]
 )
@@ -227,6 +235,7 @@ def mixture(t, y):
     return special.logsumexp(logs, axis=-1, b=jnp.array([1 - t[0], t[0]]))
 
 
+@pytest.mark.thorough
 def test_a_mixture_weight_of_0():
     def plain(t, y):
         return jnp.log((1 - t[0]) * stats.norm.pdf(y) + t[0] * stats.norm.pdf(y, t[1])).sum()
@@ -240,6 +249,7 @@ def test_a_mixture_weight_of_0():
     close(third(t), -jax.jit(jax.grad(lambda t: jax.hessian(plain)(t, y).sum()))(t))
 
 
+@pytest.mark.thorough
 def test_the_expected_information_at_a_mixture_weight_of_0():
     def terms(w, y):
         logs = stats.norm.logpdf(y[..., None], jnp.arange(2.0))
@@ -262,6 +272,7 @@ def B(rng):
     return halves + halves.mT
 
 
+@pytest.mark.thorough
 def test_a_log_determinant_at_tied_eigenvalues(B, rng):
     Q = np.linalg.qr(rng.normal(size=(4, 4)))[0]
     y = np.array([[1, 1, 1, 1], [1, 1, 2, 2], [1, 3, 3, 3], [1, 1 + 1e-7, 1.001, 2], [1, 2, 3, 4]])
@@ -297,6 +308,7 @@ def test_other_symmetric_functions_of_tied_eigenvalues(B):
     close(fj.observed(loglik, np.zeros(2), [2.0]), -hessian(direct, np.zeros(2)), 1e-7)
 
 
+@pytest.mark.quick("max")
 @pytest.mark.parametrize("f", [jnp.max, lambda v: abs(v).sum()])
 def test_what_has_no_derivative_at_a_tie_is_refused(f):
     def loglik(t, y):

@@ -29,6 +29,7 @@ def test_fits_and_matrices(saved):
     assert str(pickle.loads(pickle.dumps(fits["clustered"]))) == saved["tables"]["clustered"]
 
 
+@pytest.mark.thorough
 def test_their_likelihood_ratios(saved):
     fits, y = saved["fits"], np.array([1.0, 3, 2, 5, 4, 7])
     new = fj.fit(lambda p, y: stats.norm.logpdf(y, *p), [0.0, 1.0], y)

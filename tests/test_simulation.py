@@ -20,6 +20,7 @@ def within_its_error(F, want):
     assert (np.diag(F.mc_error) < 0.05 * np.diag(want)).all()
 
 
+@pytest.mark.thorough
 def test_a_dirichlet():
     a = np.array([0.5, 2, 3])
     F = fj.expected(DIRICHLET, a, key=KEY)
@@ -28,6 +29,7 @@ def test_a_dirichlet():
     close((3 * F + F).mc_error, 4 * F.mc_error)
 
 
+@pytest.mark.thorough
 def test_the_stated_error_is_the_spread_over_keys(rng):
     (beta, _, X), weights = logit_data(10), rng.uniform(0, 3, 10)
     F = jax.vmap(lambda key: fj.expected(LOGIT, beta, X, weights=weights, key=key, draws=50))(
@@ -38,6 +40,7 @@ def test_the_stated_error_is_the_spread_over_keys(rng):
     np.testing.assert_allclose(z.mean(axis=0), 0, atol=0.2)
 
 
+@pytest.mark.thorough
 def test_many_rows_give_the_same_draws_directly_and_under_jit():
     beta, _, X = logit_data(30_000)
     F = fj.expected(LOGIT, beta, X, key=jax.random.PRNGKey(1))
@@ -46,6 +49,7 @@ def test_many_rows_give_the_same_draws_directly_and_under_jit():
     close(jitted(jax.random.PRNGKey(1)).matrix, F.matrix)
 
 
+@pytest.mark.thorough
 def test_a_time_series():
     def sample(key, phi):
         def step(y, noise):
@@ -60,12 +64,14 @@ def test_a_time_series():
         fj.expected(model, 0.6, key=KEY, weights=np.ones(29))
 
 
+@pytest.mark.thorough
 def test_a_response_that_is_a_dict():
     c = np.array([0.3, 1.0])
     F = fj.expected(fj.Model(event, sample=censor), 2.0, c, key=KEY)
     within_its_error(F, np.array([[np.sum(1 - np.exp(-2 * c)) / 4]]))
 
 
+@pytest.mark.thorough
 def test_a_gradient_counts_the_change_in_the_draws():
     x = np.array([[2.0]])
     slope = jax.grad(lambda b: fj.expected(LOGIT, b, x, key=KEY).matrix[0, 0])(np.array([0.7]))
@@ -95,6 +101,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.quick("mean zero", "support moves", "not finite at some draws")
 @pytest.mark.parametrize("cause", REFUSED)
 def test_refusals(cause):
     model, options = REFUSED[cause]
@@ -124,6 +131,7 @@ UNFOLLOWED = {
 }
 
 
+@pytest.mark.quick("censoring", "a dropped term")
 @pytest.mark.parametrize("name", UNFOLLOWED)
 def test_a_design_gradient_that_fixed_draws_cannot_give_is_nan(name):
     def information(x):
@@ -134,6 +142,7 @@ def test_a_design_gradient_that_fixed_draws_cannot_give_is_nan(name):
     assert np.isnan(slope).all()
 
 
+@pytest.mark.thorough
 def test_a_design_gradient():
     x = np.array([[2.0], [0.5]])
     slope = jax.grad(lambda x: fj.expected(LOGIT, [0.7], x, key=KEY).matrix[0, 0])(x)
@@ -141,6 +150,7 @@ def test_a_design_gradient():
     np.testing.assert_allclose(slope, p * (1 - p) * x * (2 + 0.7 * x * (1 - 2 * p)), rtol=0.05)
 
 
+@pytest.mark.thorough
 def test_infinite_information_is_refused_and_a_rare_outcome_is_not():
     def contaminated(width, **options):
         def loglik(w, y):

@@ -56,6 +56,7 @@ def regression(curve):
     return lambda p, y, t: -((y - p[1] * curve(p[0], t)) ** 2)
 
 
+@pytest.mark.quick("in_a_loop")
 @pytest.mark.parametrize("curve", cases(SPELLINGS, quick=3))
 def test_the_limit_from_both_sides(curve):
     arguments = np.array([0, 2.0]), np.sin(T), T
@@ -125,6 +126,7 @@ def test_a_special_case_inside_a_rule_or_a_solver(curve, slope):
     close(fj.expected(model, 0.0, np.zeros(1)).matrix, [[slope @ slope]], 1e-5)
 
 
+@pytest.mark.thorough
 def test_a_transformation_and_a_jump_are_refused():
     def scores(k, curve=growth):
         return fj.scores(lambda k, t: curve(k, t), k, T)[:, 0]
@@ -144,6 +146,7 @@ def test_an_exact_switch_that_rounding_has_missed():
         fj.observed(loglik, [2e-16, 2], np.sin(T), T)
 
 
+@pytest.mark.thorough
 def test_a_flat_universe():
     def model(is_series):
         def modulus(p, z):
@@ -160,6 +163,7 @@ def test_a_flat_universe():
     close(got.covariance(), want.covariance(), 1e-6)
 
 
+@pytest.mark.thorough
 def test_the_score_test_of_a_logarithm_and_the_information_of_a_gumbel(rng):
     def box_cox(curve):
         def loglik(p, y):

@@ -44,6 +44,7 @@ def streamed(edges=(0, 0, 1, 8, 2500, 2500, 2600, N), **columns):
     return fj.stream(batches)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("weights", [None, np.where(np.arange(N) < 10, 0, W)])
 def test_the_three_kinds_of_information(weights, compilations):
     x = X if weights is None else np.where(weights[:, None] > 0, X, np.nan)
@@ -57,6 +58,7 @@ def test_the_three_kinds_of_information(weights, compilations):
     assert not compilations
 
 
+@pytest.mark.thorough
 def test_gaussian_simulated_and_covariate_free_models():
     curve = fj.gaussian(lambda b, x: jnp.tanh(x @ b), sigma=0.5)
     close(fj.expected(curve, BETA, streamed()).matrix, fj.expected(curve, BETA, X).matrix)
@@ -68,6 +70,7 @@ def test_gaussian_simulated_and_covariate_free_models():
     close(fj.expected(mean, 0.0, streamed(x=None)).matrix, [[N / 4]])
 
 
+@pytest.mark.quick("weights1")
 @pytest.mark.parametrize("weights", [None, W])
 def test_a_fit_with_each_covariance(weights):
     want = fj.fit(MODEL, np.zeros(3), Y, X, weights=weights)
@@ -81,6 +84,7 @@ def test_a_fit_with_each_covariance(weights):
     assert "40 and 9 groups" in got.with_cov(fj.cluster()).summary()
 
 
+@pytest.mark.thorough
 def test_tests_and_profiles_read_the_stream_again():
     options = {"fixed": {"theta[2]": 0.1}}
     pairs = [
@@ -162,6 +166,7 @@ def test_an_exhausted_or_changing_source_is_refused():
     close(fj.fit(loglik, BETA, sorted_anew).params, fj.fit(loglik, BETA, Y, X).params)
 
 
+@pytest.mark.thorough
 def test_a_bad_row_is_named_by_its_place_in_the_stream():
     x = np.where(np.arange(N)[:, None] == 4321, np.nan, X)
     for call in fj.observed, fj.fit:

@@ -81,6 +81,7 @@ HEADS = [
 ]
 
 
+@pytest.mark.quick("mixed")
 @pytest.mark.parametrize("name", TERMS)
 def test_each_tap_is_found_and_right(name):
     term, entries = TERMS[name]
@@ -96,6 +97,7 @@ def test_each_tap_is_found_and_right(name):
     agrees(loglik, params, y, x)
 
 
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("seed", cases(range(30), quick=10))
 def test_generated_likelihoods(seed):
     rng, params, y, x = problem(seed)
@@ -179,6 +181,7 @@ GENERAL = {
 }
 
 
+@pytest.mark.quick("no data")
 @pytest.mark.parametrize("name", GENERAL)
 def test_functions_without_a_plain_linear_predictor(name):
     _, params, y, x = problem(1)

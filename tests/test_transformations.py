@@ -27,6 +27,7 @@ def mixed_data(n):
     return params, rng.normal(size=n), rng.normal(size=(n, 3)), weights, rng.integers(0, 4, n)
 
 
+@pytest.mark.quick("scores-5001")
 @pytest.mark.parametrize("n", cases([5001, 30], quick=1))
 @pytest.mark.parametrize("kind", [0, 1, 2], ids=["scores", "observed", "empirical"])
 def test_grad_in_parameters_data_and_weights(kind, n):
@@ -48,6 +49,7 @@ def test_grad_in_parameters_data_and_weights(kind, n):
     jax.tree.map(close, got, want)
 
 
+@pytest.mark.thorough
 def test_grad_of_a_standard_error_in_a_value_that_the_function_closes_over():
     def stderr(gain):
         return fj.observed(lambda b, y, x: logit(b, y, gain * x), BETA, Y, X).stderr()[0]
@@ -57,6 +59,7 @@ def test_grad_of_a_standard_error_in_a_value_that_the_function_closes_over():
         close(derivative(1.0), slope, 1e-7)
 
 
+@pytest.mark.thorough
 def test_a_zero_weight_row_leaks_no_nan_into_gradients():
     x, w = np.vstack([X, np.full(3, np.nan)]), np.append(np.ones(len(Y)), 0)
 
@@ -70,6 +73,7 @@ def test_a_zero_weight_row_leaks_no_nan_into_gradients():
     close(got[1], np.append(want[1], 0))
 
 
+@pytest.mark.thorough
 def test_vmap_over_each_argument(rng):
     betas, xs, ws = rng.normal(size=(4, 3)), rng.normal(size=(4, 40, 3)), rng.uniform(size=(4, 40))
     for axes in [(0, None, None), (None, 0, None), (None, None, 0), (0, 0, 0)]:
@@ -93,6 +97,7 @@ def test_a_failed_item_and_its_derivatives_are_nan_and_its_neighbours_are_unharm
     np.testing.assert_allclose(slope, [1 / 2, np.nan, 1 / 3])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("n", [40, 40_000])
 def test_an_unchanged_call_does_not_compile_again(n, compilations):
     params, y, x, w, g = mixed_data(n)
@@ -122,6 +127,7 @@ def with_rule(state):
     return lambda p, y: -f(p)
 
 
+@pytest.mark.quick("in a loop")
 @pytest.mark.parametrize(
     "make",
     [
@@ -157,6 +163,7 @@ def test_a_changed_static_leaf_is_seen():
     assert fj.observed(loglik, {"a": 0.0, "f": jnp.cos}, [0.0]).matrix == -1
 
 
+@pytest.mark.thorough
 def test_an_array_that_the_function_closes_over_is_not_kept():
     table = jnp.arange(7.0)
     alive = weakref.ref(table)

@@ -11,6 +11,7 @@ from oracle import agrees, close, dense
 import fisherjax as fj
 
 
+@pytest.mark.thorough
 def test_betaln_at_equal_arguments():
     a = scipy.special.polygamma(1, 2) - scipy.special.polygamma(1, 4)
     b = -scipy.special.polygamma(1, 4)
@@ -19,6 +20,7 @@ def test_betaln_at_equal_arguments():
     assert a == pytest.approx(0.3611, abs=1e-4)
 
 
+@pytest.mark.thorough
 def test_betaln_at_equal_arguments_in_one_row_inside_a_scan():
     def loglik(betaln):
         return lambda p, y: jax.lax.scan(lambda c, v: (c - betaln(p[0] * v, p[1]), None), 0.0, y)[0]
@@ -33,6 +35,7 @@ def test_betaln_at_equal_arguments_in_one_row_inside_a_scan():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("z", [-1e8, -1e4, -100, -20.1, -19.9, -5, 0, 3, 8, 30, 1e3])
 def test_log_ndtr_in_both_tails(z):
     ratio = np.sqrt(2 / np.pi) / scipy.special.erfcx(-z / np.sqrt(2))
@@ -61,6 +64,7 @@ def test_a_softplus_in_pieces_at_its_joint():
     agrees(loglik, np.zeros(3), np.array([0.0, 1, 1, 0]), x, twin=twin)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("function", [fj.scores, fj.observed, fj.empirical])
 def test_a_wrong_slope_at_a_single_row_among_many(function):
     def loglik(p, y):
@@ -81,6 +85,7 @@ def stale_square(v):
 stale_square.defvjp(lambda v: (v**2, jax.lax.stop_gradient(v)), lambda v, g: (2 * v * g,))
 
 
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("unit", [1e-6, 1, 1e6])
 def test_a_custom_vjp_that_stops_its_residual(unit, rng):
     def loglik(p, y):
@@ -125,6 +130,7 @@ def laplace(p, y):
     return stats.laplace.logpdf(y, p["mu"], p["b"])
 
 
+@pytest.mark.quick("5-1")
 @pytest.mark.parametrize(("n", "unit"), [(5, 1), (200, 1e-6), (201, 1e6), (40_000, 1)])
 def test_a_laplace_location_has_no_hessian_but_has_scores(n, unit, rng):
     y = unit * rng.laplace(size=n)
@@ -134,6 +140,7 @@ def test_a_laplace_location_has_no_hessian_but_has_scores(n, unit, rng):
     close(fj.empirical(laplace, params, y).matrix[1, 1], n / unit**2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "size",
     [
@@ -173,6 +180,7 @@ PIECEWISE = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", PIECEWISE)
 @pytest.mark.parametrize(("n", "offset"), [(8, 0), (3000, 1e6)])
 def test_piecewise_functions_with_a_hessian_are_accepted(name, n, offset, rng):
@@ -183,6 +191,7 @@ def test_piecewise_functions_with_a_hessian_are_accepted(name, n, offset, rng):
     agrees(loglik, np.array([0.1, 0.2, 0.3, offset]), y, x, tolerance=1e-7)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "term",
     [
@@ -214,6 +223,7 @@ def test_an_invalid_branch_that_is_not_selected(term, rng):
     close(jax.grad(lambda p: information(p).sum())(p).sum(), slope, 1e-6)
 
 
+@pytest.mark.quick("<lambda>-y1-ModelError-logcdf")
 @pytest.mark.parametrize(
     ("loglik", "y", "error", "message"),
     [
@@ -245,6 +255,7 @@ def test_scores_that_are_not_finite():
         fj.scores(lambda p, y: p["a"] + jnp.sqrt(p["b"] - y), {"a": 0.0, "b": 1.0}, [0.0, 1.0])
 
 
+@pytest.mark.thorough
 def test_repeated_eigenvalues():
     def loglik(p, y):
         return -jnp.log(jnp.linalg.eigvalsh(jnp.array([[p[0], y * p[1]], [y * p[1], p[0]]]))[0])
@@ -253,6 +264,7 @@ def test_repeated_eigenvalues():
         fj.observed(loglik, [2.0, 0.5], [1.0, 0.0])
 
 
+@pytest.mark.thorough
 def test_functions_without_a_rule():
     with pytest.raises(fj.DerivativeError, match=r"no first derivative.*custom_jvp"):
         fj.scores(jax.lax.zeta, 2.0, [0.5])
@@ -265,6 +277,7 @@ def test_functions_without_a_rule():
         fj.observed(ruled, 2.0, [0.5])
 
 
+@pytest.mark.thorough
 def test_a_quadratic_in_calendar_years():
     years = np.arange(1990, 2021)
 
@@ -279,6 +292,7 @@ def test_a_quadratic_in_calendar_years():
         assert np.isinf(F.stderr()).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "term",
     [
@@ -294,6 +308,7 @@ def test_functions_with_our_own_rule_under_the_users_vmap(term):
     agrees(loglik, np.array([0.3, 0.8]), np.array([1.0, 2.0]))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "solve",
     [
@@ -309,6 +324,7 @@ def test_linear_solves(solve, rng):
     agrees(loglik, np.array([1.2, 0.3]), rng.normal(size=(9, 2)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("counts", [1, 1e5, 1e9])
 def test_an_exact_fit_passes_the_checks(counts):
     def mean(p, x):
@@ -330,6 +346,7 @@ def test_a_complex_residual_of_zero():
     close(F.matrix, [[10]])
 
 
+@pytest.mark.quick("float32-0")
 @pytest.mark.parametrize(("dtype", "offset"), [(jnp.float32, 0), (jnp.float64, 1e6)])
 def test_a_step_that_moves_nothing_does_not_confirm_a_zero_hessian(dtype, offset, rng):
     def loglik(p, y, x):
@@ -340,6 +357,7 @@ def test_a_step_that_moves_nothing_does_not_confirm_a_zero_hessian(dtype, offset
         fj.observed(loglik, 0.3, y, x, dtype=dtype)
 
 
+@pytest.mark.thorough
 def test_an_ordered_probit_with_infinite_ends(rng):
     def model(end):
         def loglik(p, y, x):

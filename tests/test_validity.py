@@ -54,6 +54,7 @@ def test_the_normal_median_is_two_over_pi_efficient():
     close(found.mc_error.efficiency, 2 / np.pi * (2 / 4000) ** 0.5, 0.1)
 
 
+@pytest.mark.thorough
 def test_moments_are_less_efficient_than_the_mle_for_a_gamma():
     def moments(y):
         return {"shape": y.mean() ** 2 / y.var(), "scale": y.var() / y.mean()}
@@ -67,6 +68,7 @@ def test_moments_are_less_efficient_than_the_mle_for_a_gamma():
     within([mle.efficiency["shape"], mle.coverage["shape"]], [1, 0.95], [0.05, 0.007])
 
 
+@pytest.mark.thorough
 def test_failed_fits_are_counted():
     logit = fj.Model(lambda b, y: y * b - jax.nn.softplus(b), support.binary)
     found = fj.calibrate(logit, 0.0, key=KEY, n=4, draws=2000)
@@ -74,6 +76,7 @@ def test_failed_fits_are_counted():
     within(found.failed, 2000 / 8, (2000 * 7 / 64) ** 0.5)
 
 
+@pytest.mark.thorough
 def test_a_fit_that_holds_a_parameter_is_judged_by_its_own_bound():
     def held(y, x):
         return fj.fit(LINEAR, np.ones(2), y, x, fixed={"theta[1]": 1})
@@ -88,6 +91,7 @@ def censored(rate, y, x):
     return jnp.where(y < x, jnp.log(rate), 0) - rate * y
 
 
+@pytest.mark.quick("model1-x1-<lambda>")
 @pytest.mark.parametrize(
     ("model", "x", "cdf"),
     [
