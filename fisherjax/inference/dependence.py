@@ -1,13 +1,12 @@
 """Which functions depend on a parameter that is on a bound or far out, where slopes vanish."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from fisherjax.core.inputs.parameters import Layout
 from fisherjax.core.linalg.inverse import diagonal
-from fisherjax.core.runtime.arrays import Array, frozen, namespace
+from fisherjax.core.runtime.arrays import Array, PyTree, frozen, namespace
 from fisherjax.matrix.delta import jacobian
 
 _INWARD = 0.137  # of the way into the range: a share without relation to any function
@@ -16,12 +15,12 @@ _LEVEL = 1e-3  # a slope, as a share of that a little way off
 
 
 def slopes_inside(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     layout: Layout,
     free: np.ndarray,
     values: Array,
     extreme: Array,
-    bounds: Any,
+    bounds: tuple[Array, ...],
 ) -> Array:
     """Returns the Jacobian of `fn`, once the `extreme` parameters are ordinary.
 

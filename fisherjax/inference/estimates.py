@@ -79,7 +79,7 @@ class Estimates(ABC):
 
     def _columns(
         self, level: float, transform: Transform
-    ) -> tuple[dict[str, Any], Sequence[str], Sequence[str]]:
+    ) -> tuple[dict[str, np.ndarray], Sequence[str], Sequence[str]]:
         if not self._is_single:
             raise InferenceError(
                 "A table shows one result, outside jit, vmap and grad. Take an item of a batch "

@@ -1,7 +1,7 @@
 """The covariance of n quantities, in factors that take memory linear in n."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,13 @@ from fisherjax.core.runtime.precision import with_full_products
 class Factored(NamedTuple):
     """A M Aᵀ, except for the quantities that are flagged. Batch axes lead."""
 
-    outer: Any  # A: (n, p), or None for the identity
-    inner: Any  # M: (p, p)
-    unknown: Any  # (n,): the variance is inf, and the covariances are NaN
-    unusable: Any  # (n,): all are NaN
+    outer: Array | None  # A: (n, p), or None for the identity
+    inner: Array  # M: (p, p)
+    unknown: Array  # (n,): the variance is inf, and the covariances are NaN
+    unusable: Array  # (n,): all are NaN
 
     @classmethod
-    def from_matrix(cls, covariance: Any) -> "Factored":
+    def from_matrix(cls, covariance: np.ndarray) -> "Factored":
         """Returns a covariance that is already formed, with its `inf` and NaN."""
         variances = np.asarray(diagonal(covariance))
         inner = np.where(np.isfinite(covariance), covariance, 0)

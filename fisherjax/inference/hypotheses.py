@@ -13,7 +13,7 @@ from jax.scipy.special import gammaincc
 from fisherjax.core.inputs.names import by_name
 from fisherjax.core.linalg.inverse import diagonal, invert
 from fisherjax.core.optimise.box import Box
-from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.arrays import Array, Flag, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.settings import lenient, lenient_methods
 from fisherjax.core.verify.limits import at_or_around
@@ -56,7 +56,7 @@ class ChiSquared:
 _upper_tail = jit(brief=True)(gammaincc)
 
 
-def chi_squared(name: str, statistic: Any, df: Any, ok: Any = True) -> ChiSquared:
+def chi_squared(name: str, statistic: Array, df: Any, ok: Flag | bool = True) -> ChiSquared:
     statistic = nan_unless(ok, namespace(statistic).maximum(statistic, 0))
     pvalue = _upper_tail(df / 2, statistic / 2)
     df = int(df) if not is_traced(df) and not np.ndim(df) else df.astype(int)
@@ -81,7 +81,7 @@ def require_fit(result: Fit) -> Fit:
     return result
 
 
-def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Any) -> ChiSquared:
+def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Flag) -> ChiSquared:
     """Returns the test of gapᵀ V⁻¹ gap, where V must have rank `df`."""
     inverse = invert(V)
     ok = ok & require(
@@ -140,7 +140,7 @@ def require_plain(result: Fit, purpose: str) -> Any:
     return result._require_interior(purpose)
 
 
-def _is_interior(values: Array, tested: np.ndarray, *bounds: Any) -> Any:
+def _is_interior(values: Array, tested: np.ndarray, *bounds: tuple[Array, ...]) -> Any:
     edge = tested & reduce(or_, (Box(*ends).touches(values) for ends in bounds))
     return require(
         ~edge.any(axis=-1),
@@ -150,7 +150,7 @@ def _is_interior(values: Array, tested: np.ndarray, *bounds: Any) -> Any:
     )
 
 
-def _have_same_responses(full: Fit, restricted: Fit) -> Any:
+def _have_same_responses(full: Fit, restricted: Fit) -> Flag:
     a, b, count = full._numbers.fingerprint, restricted._numbers.fingerprint, full._numbers.count
     different = (
         "The two fits have different responses, or weigh different rows. Fit both to the same y, "
@@ -226,7 +226,7 @@ def score_test(restricted: Fit) -> ChiSquared:
     task = solution.task.released(solution.beside)
     theta = task.given.theta
 
-    def derivatives(at: Array) -> tuple[Sandwich, Any, Array]:
+    def derivatives(at: Array) -> tuple[Sandwich, Array, Array]:
         parts = restricted._cov.sandwich(task, at)
         bread = information(task.at(at), 2) if parts.bread is None else parts.bread
         return replace(parts, bread=None), bread, -expansion(task.problem, 1)(at).gradient

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.core.linalg.inverse import Inverse, diagonal, invert
-from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, namespace
 from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.inference.factored import Factored
 from fisherjax.inference.fitting.divergence import moves_along
@@ -17,17 +17,17 @@ _ROUNDINGS = 10  # of the terms of a sandwich, within which its variance is not 
 class Numbers(NamedTuple):
     """Vectors and matrices are in the free parameters, but for `values`. Batch axes lead."""
 
-    values: Any
+    values: Array
     loglik: Any
     count: Any
-    converged: Any
-    on_bound: Any
-    curvature: Any  # from which the rank is read, whatever the covariance
+    converged: Flag
+    on_bound: Array
+    curvature: Array  # from which the rank is read, whatever the covariance
     bread: Any
     meat: Any
-    bounds: Any  # of all parameters
+    bounds: tuple[Array, ...]  # of all parameters
     fingerprint: Any  # of the responses. In a pickle of version 0.2.0, it is the sum of |y|
-    directions: Any = None  # those of a `Divergence`, if there is one
+    directions: Array | None = None  # those of a `Divergence`, if there is one
     onset: Any = None  # moves with the weights that are 0, as in `matrix/onset.py`
 
     @property

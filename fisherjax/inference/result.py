@@ -217,7 +217,7 @@ class Fit(Estimates):
 
         return listed(np.asarray(flags))
 
-    def _linearised(self, fn: Callable[..., Any]) -> tuple[Array, Array, Layout, Array]:
+    def _linearised(self, fn: Callable[..., PyTree]) -> tuple[Array, Array, Layout, Array]:
         """Returns the values of `fn`, its Jacobian and layout, and on what each value depends."""
         numbers, layout = self._numbers, self._about.layout
         values, J, own = linearise(fn, layout, self._free, numbers.values)
@@ -263,7 +263,7 @@ class Fit(Estimates):
         return inverse
 
     def _covariance(
-        self, J: Array | None = None, depends: Any = None, inverse: Inverse | None = None
+        self, J: Array | None = None, depends: Array | None = None, inverse: Inverse | None = None
     ) -> Factored:
         """Returns that of the free parameters, or of functions of them with the Jacobian `J`."""
         inverse = inverse or self._inverse(warn=J is None)
@@ -285,7 +285,7 @@ class Fit(Estimates):
         self._solution.require_unchanged(model_too)
         return self._solution
 
-    def _require_interior(self, purpose: str, among: Any = True, remedy: str = "") -> Any:
+    def _require_interior(self, purpose: str, among: Array | bool = True, remedy: str = "") -> Any:
         """Whether none of these estimates is on a bound. For one direct result, it must be so."""
         held = self._numbers.on_bound & among
         if self._is_single and not is_traced(held) and held.any():
@@ -312,7 +312,7 @@ class Fit(Estimates):
         about, numbers, p = self._about, self._numbers, len(self.names)
         kind = "Maximum a posteriori" if about.has_prior else "Maximum-likelihood"
         figures = zip(("AIC", "BIC"), self._criteria(), strict=True)
-        criteria = "".join(f", {name} {v:.8g}" for name, v in figures if not np.isnan(v))
+        criteria = "".join(f", {name} {v:.8g}" for name, v in figures if not np.isnan(float(v)))
         heading = [
             f"{kind} fit of {p:,} parameter{'s' * (p != 1)} to {numbers.count:,.12g} observations",
             f"Log-likelihood {numbers.loglik:.8g}{criteria}",

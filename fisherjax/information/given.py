@@ -35,7 +35,7 @@ class Given:
     layout: Layout | Subset
     data: Data
     n: int
-    weights: Any
+    weights: Array | None
     joint: bool
     feed: Feed | None = None  # if there is one, the rest describes one of its rows
 
@@ -64,8 +64,8 @@ class Given:
 
     def trace(
         self,
-        fn: Callable[..., Any],
-        owners: Sequence[Callable[..., Any]],
+        fn: Callable[..., PyTree],
+        owners: Sequence[Callable[..., object]],
         unseen: Sequence[jax.ShapeDtypeStruct] = (),
         repairs: bool = True,
         drawn: bool = False,
@@ -90,11 +90,11 @@ class Given:
             ),
         ]
 
-        def flat(theta: jax.Array, *values: jax.Array) -> Any:
+        def flat(theta: jax.Array, *values: jax.Array) -> PyTree:
             y, *x = data.arguments(values[skip:])
             return fn(self.layout.unravel(theta), list(values[:skip]) if skip else y, *x)
 
-        def traced(types: Types) -> tuple[Likelihood, list[Any]]:
+        def traced(types: Types) -> tuple[Likelihood, list[Array]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
             return trace(flat, vector, types, responses, owners, sources if repairs else None)
@@ -111,7 +111,7 @@ class Given:
         return Problem(likelihood, self.layout, self.theta, consts, rows, self.joint)
 
     def trace_outputs(
-        self, fn: Callable[..., PyTree], owners: Sequence[Any], **options: Any
+        self, fn: Callable[..., PyTree], owners: Sequence[Callable[..., object]], **options: Any
     ) -> Problem:
         """Returns the problem of a function whose result is a pytree: its `outputs`."""
         structures = []

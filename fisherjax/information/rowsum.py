@@ -16,7 +16,7 @@ from fisherjax.core.verify.refusals import not_finite
 from fisherjax.information.given import Given
 
 
-def row_sum(fn: Callable[..., Any], given: Given, owners: Sequence[Any]) -> jax.Array:
+def row_sum(fn: Callable[..., jax.Array], given: Given, owners: Sequence[Any]) -> jax.Array:
     """Returns Σ w fn(params, *x). A direct call refuses a NaN."""
     problem = given.trace(lambda params, _, *x: fn(params, *x), owners)
     total = problem.fold(_Sum(problem.likelihood, 1, is_traced(given.weights)))

@@ -49,7 +49,7 @@ class _Tile:
 
     def slope(
         self, theta: jax.Array, fixed: PyTree, data: Sequence[Array], U: Any, shares: Any
-    ) -> Any:
+    ) -> list[jax.Array]:
         """Returns the gradient in `data` of Σ share uᵀ I u, over the columns u of U."""
 
         def sensitivity(data: Sequence[Array]) -> jax.Array:
@@ -107,7 +107,7 @@ class Rowwise:
         self.rank = int(np.clip(size, 1, p))  # or less
         self._capacity = int(np.clip(_NUMBERS // (self._tile.rows * p * max(size, 1)), 1, _TILES))
 
-    def roots(self, thetas: np.ndarray, leaves: list[Any]) -> Roots:
+    def roots(self, thetas: np.ndarray, leaves: list[np.ndarray]) -> Roots:
         J, F, refused, doubtful = self._map(False, thetas, leaves)
         batch, p = J.shape[:2], J.shape[-1]
         if F is not None and J.size:
@@ -120,7 +120,7 @@ class Rowwise:
         return Roots(J if J.size else np.zeros((*batch, 1, p)), refused, doubtful)
 
     def slopes(
-        self, thetas: np.ndarray, leaves: list[Any], U: np.ndarray, shares: np.ndarray
+        self, thetas: np.ndarray, leaves: list[np.ndarray], U: np.ndarray, shares: np.ndarray
     ) -> list[np.ndarray] | None:
         """Returns the gradient in `leaves` of `_Tile.slope` over all thetas, if it has one."""
         if self.simulated or _without_slope(self._tile):
@@ -135,7 +135,7 @@ class Rowwise:
         by_leaf = dict(zip(self._read, found, strict=True))
         return [by_leaf[i].sum(0) if i in by_leaf else 0 * leaf for i, leaf in enumerate(leaves)]
 
-    def cancelled(self, theta: np.ndarray, leaves: list[Any]) -> np.ndarray:
+    def cancelled(self, theta: np.ndarray, leaves: list[np.ndarray]) -> np.ndarray:
         """Returns which parameters cancel out in these rows, after the checks of `expected`."""
         leaves = [leaf[:1] for leaf in leaves] if self._expectation.given.joint else leaves
         A, _, doubtful = (v[0] for v in self.roots(theta[None], leaves))

@@ -12,7 +12,7 @@ import numpy as np
 
 from fisherjax.core.inputs.frames import as_arrays
 from fisherjax.core.integrate.supports import Support, interval
-from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, is_traced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import ModelError
 from fisherjax.models.calling import attempt, numbers, signature
@@ -177,7 +177,7 @@ def _square(cov: Array) -> Array:
     return cov if cov.ndim else cov.reshape(1, 1)
 
 
-def _is_symmetric(cov: Any) -> Any:
+def _is_symmetric(cov: Any) -> Flag:
     scale = abs(cov.diagonal()) ** 0.5
     return (abs(cov - cov.conj().T) <= _SYMMETRIC * scale[:, None] * scale).all()
 

@@ -10,7 +10,7 @@ import numpy as np
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.parameters import Layout, laid_out
 from fisherjax.core.inputs.streams import Stream
-from fisherjax.core.runtime.arrays import PyTree, is_traced, namespace
+from fisherjax.core.runtime.arrays import PyTree, Scalar, is_traced, namespace
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import shards_of
 from fisherjax.core.runtime.settings import lenient
@@ -61,7 +61,7 @@ def operator(
 
 def build(
     model: ModelLike, params: PyTree, x: PyTree, y: PyTree, kind: str, weights: Any, confirm: bool
-) -> tuple[Operator, Any]:
+) -> tuple[Operator, Scalar]:
     """Returns the operator and the total weight. With `confirm`, it goes through `verify`."""
     problem, form = _bind(model, params, x, y, kind, weights)
     order, at = 1 + (kind == "observed"), _chunks(problem, form)

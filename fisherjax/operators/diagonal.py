@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.engine.cuts.cut import Values
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.precision import full_products
@@ -95,12 +96,12 @@ def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> li
     nudges, run = program.inputs[: len(layers)], form.body.reversible(program)
     at = [jnp.zeros(var.shape, var.dtype) for var in nudges] + [pieces[var] for var in others]
 
-    def moved(row: _Arrays, at: _Arrays) -> tuple[_Arrays, _Arrays]:
+    def moved(row: Values, at: _Arrays) -> tuple[_Arrays, _Arrays]:
         own = pieces | dict(zip(others, at[len(layers) :], strict=True))
         values = run(*at[: len(layers)], *own.values(), *row, *consts)
         return values[:count], values[count:]
 
-    def of_sandwich(row: _Arrays, cotangents: _Arrays, F: jax.Array) -> tuple[_Arrays, _Arrays]:
+    def of_sandwich(row: Values, cotangents: _Arrays, F: jax.Array) -> tuple[_Arrays, _Arrays]:
         _, pull, activations = jax.vjp(partial(moved, row), at, has_aux=True)
 
         def entries(J: jax.Array) -> jax.Array:
@@ -110,7 +111,7 @@ def _of_rows(form: Form, observed: bool, point: Point, weights: jax.Array) -> li
 
         return list(map(entries, jax.vmap(pull)(cotangents)[0])), activations
 
-    def of_hessian(row: _Arrays, w: jax.Array) -> tuple[_Arrays, _Arrays]:
+    def of_hessian(row: Values, w: jax.Array) -> tuple[_Arrays, _Arrays]:
         def loss(flat: jax.Array) -> jax.Array:
             return -jnp.sum(w * moved(row, split_like(flat, (*nudges, *others)))[0][0])
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from fisherjax.core.inputs.keys import split_key
 from fisherjax.core.inputs.parameters import Layout, laid_out, split
-from fisherjax.core.runtime.arrays import Array, PyTree, inside_jit, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, inside_jit, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.runtime.settings import lenient_methods
@@ -40,7 +40,7 @@ class Operator:
 
     _at: Chunks
     _kept: Linearised | None
-    _ok: Array
+    _ok: Flag
     _form: Form = field(metadata=_STATIC)
     _layout: Layout = field(metadata=_STATIC)
     kind: str = field(metadata=_STATIC)

@@ -23,20 +23,20 @@ class Chunks(NamedTuple):
     theta: Array
     consts: Sequence[Array]
     data: Sequence[Array]
-    weights: Any
+    weights: Array
 
 
 class Linearised(NamedTuple):
     """One chunk's information is pull(F push(v)), or for a Hessian, `push` alone."""
 
-    push: Any
-    F: Any
+    push: Callable[..., PyTree]
+    F: jax.Array | None
     flags: Flags
 
 
 def outputs(
-    form: Form, pieces: list[Any], consts: Sequence[Array], data: Sequence[Array], n: int
-) -> list[Any]:
+    form: Form, pieces: list[jax.Array], consts: Sequence[Array], data: Sequence[Array], n: int
+) -> list[jax.Array]:
     run = form.body.reversible(form.program)
     return jax.vmap(lambda row: run(*pieces, *row, *consts), axis_size=n)(data)
 
@@ -50,7 +50,7 @@ def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> 
         return values[:count], values
 
     modes, F, refused = body.modes(1 + observed), None, jnp.zeros(n, bool)
-    push: Any
+    push: Callable[..., PyTree]
     if observed:
         values = run(*pieces)[1]
         gradient = jax.grad(lambda pieces: -jnp.sum(weights * run(*pieces)[0][0]))
@@ -72,7 +72,7 @@ def linearised(form: Form, observed: bool, point: Point, weights: jax.Array) -> 
     return Linearised(push, F, flags.including(~valid_weights(weights)))
 
 
-def _first(f: Callable[..., Any], pieces: list[jax.Array]) -> list[jax.Array]:
+def _first(f: Callable[..., Sequence[list[jax.Array]]], pieces: list[jax.Array]) -> list[jax.Array]:
     return f(pieces)[0]
 
 
@@ -93,11 +93,11 @@ def times(found: Linearised, pieces: list[jax.Array]) -> list[jax.Array]:
     return jax.linear_transpose(found.push, pieces)((F * blocks).sum(-1).reshape(pushed.shape))[0]
 
 
-def over_chunks(f: Callable[..., Any], at: Chunks) -> PyTree:
+def over_chunks(f: Callable[..., PyTree], at: Chunks) -> PyTree:
     """Returns Σ f(point, weights)."""
 
-    def term(chunk: tuple[list[Any], Any]) -> PyTree:
-        return f(Point(at.theta, at.consts, chunk[0], len(chunk[1])), chunk[1])
+    def term(chunk: tuple[Sequence[Array], Array]) -> PyTree:
+        return f(Point(jnp.asarray(at.theta), at.consts, chunk[0], len(chunk[1])), chunk[1])
 
     first = jax.tree.map(lambda v: v[0], chunks := (at.data, at.weights))
     if len(at.weights) == 1:
@@ -123,8 +123,8 @@ def prepare(form: Form, observed: bool, at: Chunks) -> tuple[Linearised | None, 
 
 
 def product(
-    form: Form, observed: bool, at: Chunks, kept: Linearised | None, v: list[Any]
-) -> list[Any]:
+    form: Form, observed: bool, at: Chunks, kept: Linearised | None, v: list[jax.Array]
+) -> list[jax.Array]:
     with full_products(np.dtype(at.theta.dtype)):
         if kept is not None:
             return times(kept, v)

@@ -35,10 +35,10 @@ from fisherjax.models.model import ModelLike, as_model
 
 
 class Figures(NamedTuple):
-    bias: Any
-    stderr: Any
-    coverage: Any
-    efficiency: Any
+    bias: PyTree
+    stderr: PyTree
+    coverage: PyTree
+    efficiency: PyTree
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -149,7 +149,7 @@ def calibrate(
     )
 
 
-def _own(estimator: Callable[..., Any], given: Given, y: PyTree) -> Any:
+def _own(estimator: Callable[..., PyTree], given: Given, y: PyTree) -> PyTree:
     x = given.data.arguments(list(map(jnp.asarray, given.data.arrays)))[1:]
     return attempt("estimator", "estimator(y, x)" if x else "estimator(y)", estimator, y, *x)
 

@@ -6,6 +6,7 @@ its scale, and `where(y, log(p), log1p(-p))` hides the outcome that was not obse
 mean to use such a value, so these rows are only counted, and no step adds to them.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ def _marked(program: Program, active: set[Var], from_y: set[Var], dtype: np.dtyp
     def may_cross(edge: _Edge) -> bool:
         return edge.var in active and range_of(program, edge.var).lo < edge.end
 
-    def in_body(body: Program, operands: Any, _: Any) -> Program:
+    def in_body(body: Program, operands: Sequence[Var], _: dict[Var, Var]) -> Program:
         nonlocal changed
         given = [var for var, outer in zip(body.inputs, operands, strict=True) if outer in from_y]
         marked = _marked(body, body.active(body.inputs), body.downstream(given), dtype)
@@ -98,7 +99,7 @@ def _logarithms(program: Program, var: Var, depth: int = 4) -> list[_Edge]:
     return [edge for each in op.inputs for edge in _logarithms(program, each, depth - 1)]
 
 
-def _if_inside(ends: list[Any], value: Any, *tested: Any) -> list[jax.Array]:
+def _if_inside(ends: list[float], value: jax.Array, *tested: jax.Array) -> list[jax.Array]:
     for end, each in zip(ends, tested, strict=True):
         least = each if each.shape == value.shape else each.min()
         value = nan_outside(Range(end), jnp.where(jnp.isnan(least), -jnp.inf, least), value)
@@ -120,7 +121,7 @@ def barrier(likelihood: Likelihood) -> Likelihood | None:
         return None
     operands = tuple(dict.fromkeys(v for edge in edges for v in edge if isinstance(v, Var)))
 
-    def run(*values: Any) -> jax.Array:
+    def run(*values: jax.Array) -> jax.Array:
         known: dict[Any, Any] = dict(zip(operands, values, strict=True))
         gaps = [known[var] - known.get(end, end) for var, end in edges]
         # A gap that is 0 or NaN here is so for any parameters, or is not used.

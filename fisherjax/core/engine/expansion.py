@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,12 @@ from fisherjax.core.runtime.arrays import PyTree
 
 
 class Totals(NamedTuple):
-    value: Any
-    gradient: Any
-    matrix: Any
-    magnitude: Any  # the sum of the sizes of the terms of `value`
-    rounding: Any  # of `value`, where terms far larger than those cancel
-    past_poles: Any  # how many rows lie beyond a pole
+    value: jax.Array
+    gradient: jax.Array  # (p,)
+    matrix: jax.Array  # (p, p)
+    magnitude: jax.Array  # the sum of the sizes of the terms of `value`
+    rounding: jax.Array  # of `value`, where terms far larger than those cancel
+    past_poles: jax.Array  # how many rows lie beyond a pole
     flags: Flags
 
 

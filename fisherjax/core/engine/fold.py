@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial, reduce
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from fisherjax.core.engine.job import Job
 from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.data import rounded_count
 from fisherjax.core.inputs.streams import Feed, traced_stream
-from fisherjax.core.runtime.arrays import PyTree, aligned, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, aligned, is_traced
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import (
     MOST_LANES,
@@ -74,7 +74,7 @@ def _is_on_host(rows: PyTree) -> bool:
     return on_cpu() and not (is_traced(leaves) or has_keys or shards_of(leaves))
 
 
-def _filled(length: int, leaf: Any) -> Any:
+def _filled(length: int, leaf: Array) -> Array:
     """Returns `length` rows, of which those that `leaf` lacks repeat its last."""
     if len(leaf) == length:
         return leaf

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -95,7 +95,7 @@ class Information(Pass):
     def test(self, program: Program, local: Local, known: dict[Var, jax.Array]) -> jax.Array:
         """Returns `program` in each row. The values that are `known` are not computed again."""
 
-        def one(values: list[Any], row: Sequence[Array]) -> jax.Array:
+        def one(values: list[jax.Array], row: Sequence[Array]) -> jax.Array:
             given = dict(zip((*self.cut.etas, *known), values, strict=True))
             return self.cut.evaluate(program, local.shared, given, row)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from fisherjax.core.runtime.arrays import Array, PyTree, is_traced
+from fisherjax.core.runtime.arrays import Array, Integer, PyTree, is_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import equal_groups
 from fisherjax.core.runtime.devices import Shards, on_cpu
@@ -21,7 +21,7 @@ class Chunk(NamedTuple):
 
     rows: PyTree
     mask: jax.Array
-    start: Any
+    start: jax.Array | int
 
 
 class Job(Protocol):
@@ -98,11 +98,11 @@ def sharded(job: Job, n: int, shards: Shards, arguments: PyTree, rows: PyTree) -
 
 
 def _loop(
-    job: Job, shared: PyTree, rows: PyTree, length: int, size: int, n: Any, offset: Any
+    job: Job, shared: PyTree, rows: PyTree, length: int, size: int, n: Integer, offset: Integer
 ) -> PyTree:
     """Returns the state after the first `n` of `length` rows, in chunks of `size`."""
 
-    def step(i: Any, state: PyTree) -> PyTree:
+    def step(i: Integer, state: PyTree) -> PyTree:
         return job.step(shared, state, _chunk(rows, length, size, i * size, n, offset))
 
     if size == length:

@@ -1,7 +1,7 @@
 """A generic line through the parameters, along which checks compare values and derivatives."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ class Line(NamedTuple):
 
     theta: Array
     consts: Sequence[Array]
-    scale: Any  # of each parameter: about the standard error from one observation
+    scale: Array  # of each parameter: about the standard error from one observation
 
     @property
     def direction(self) -> jax.Array:
@@ -30,7 +30,7 @@ class Line(NamedTuple):
 
 
 @jit_if_traced()
-def natural_scale(theta: Array, information: Array, most: float = _CAP) -> Any:
+def natural_scale(theta: Array, information: Array, most: float = _CAP) -> Array:
     """Returns each parameter's scale, from its `information` in one observation.
 
     It is at `most` that many times the parameter's size, in case the information is rounding error.

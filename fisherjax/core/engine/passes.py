@@ -12,7 +12,7 @@ import numpy as np
 from fisherjax.core.engine.cuts.cut import Cut, cut_of
 from fisherjax.core.engine.cuts.sizes import chunk_shape, row_work
 from fisherjax.core.engine.job import Chunk
-from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.modes import Modes
 
@@ -29,24 +29,24 @@ class Columns(NamedTuple):
 class Flags(NamedTuple):
     """Whether any row so far was of each kind."""
 
-    failed: Any = np.False_  # not finite, or from data that cannot be used
-    doubtful: Any = np.False_  # its derivatives may be finite and wrong
-    irregular: Any = np.False_  # it has no expectation, or is not a density
-    biased: Any = np.False_  # its score does not have mean zero
+    failed: Flag = np.False_  # not finite, or from data that cannot be used
+    doubtful: Flag = np.False_  # its derivatives may be finite and wrong
+    irregular: Flag = np.False_  # it has no expectation, or is not a density
+    biased: Flag = np.False_  # its score does not have mean zero
 
-    def including(self, failed: jax.Array, doubtful: Any = np.False_) -> "Flags":
+    def including(self, failed: Array, doubtful: Flag = np.False_) -> "Flags":
         return self._replace(
             failed=self.failed | failed.any(), doubtful=self.doubtful | doubtful.any()
         )
 
     @property
-    def refused(self) -> Any:
+    def refused(self) -> Flag:
         return self.failed | self.irregular | self.biased
 
 
 class Arguments(NamedTuple):
     theta: Any  # None in a `Term`, which is given it later
-    consts: Any
+    consts: Sequence[Array]
     filler: Sequence[Array] | None = None  # a row of positive weight, to stand in for those of none
 
 

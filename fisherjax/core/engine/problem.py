@@ -40,7 +40,7 @@ class Problem:
     has_valid_labels: Any = None
 
     @property
-    def consts(self) -> list[Any]:
+    def consts(self) -> Sequence[Array]:
         """The values of `likelihood.consts`."""
         return self.closed_over if self.anchor is None else [*self.closed_over, self.anchor]
 
@@ -54,7 +54,7 @@ class Problem:
         return self.rows.count * self.likelihood.value.size
 
     @property
-    def total_weight(self) -> Any:
+    def total_weight(self) -> Array | float:
         weight = self.rows.total_weight
         return self.observations if weight is None else weight
 

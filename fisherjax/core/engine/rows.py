@@ -1,6 +1,6 @@
 """The rows of a data set, in arrays or in a stream, behind one interface."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -13,7 +13,7 @@ from fisherjax.core.engine.passes import Columns
 from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.inputs.streams import Feed, Tally
-from fisherjax.core.runtime.arrays import Array, PyTree, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, Scalar, namespace
 from fisherjax.core.runtime.devices import take_rows
 
 type Consumer[Result] = Callable[[Iterator[Block]], Result]
@@ -36,7 +36,7 @@ class Rows:
         first: The place of the first row, if these are a block of a stream.
     """
 
-    data: list[Any]
+    data: Sequence[Array]
     weights: Any
     n: int = field(metadata=_STATIC)
     labels: tuple[str, ...] = field(default=(), metadata=_STATIC)
@@ -54,7 +54,7 @@ class Rows:
         return self.n
 
     @property
-    def total_weight(self) -> Any:
+    def total_weight(self) -> Scalar | None:
         """None if every term counts once."""
         return None if self.weights is None else self.weights.sum()
 
@@ -70,7 +70,7 @@ class Rows:
         """Returns one of the `blocks` as rows to fold. Any padding has weight 0."""
         return self
 
-    def narrowed(self, fails: Callable[["Rows"], Any]) -> "Rows":
+    def narrowed(self, fails: Callable[["Rows"], Flag | bool]) -> "Rows":
         """Returns arrays that hold a row which `fails`, to look for it there."""
         return self
 
@@ -128,7 +128,7 @@ class StreamedRows(Rows):
         return sum(self._tally.counts)
 
     @property
-    def total_weight(self) -> Any:
+    def total_weight(self) -> float:
         return np.float64(self._tally.weight)
 
     @property
@@ -158,7 +158,7 @@ class StreamedRows(Rows):
         data = [leaf.copy() for leaf in block.leaves]  # the block's memory is used again
         return Rows(data, weights, len(weights), self.labels, block.first)
 
-    def narrowed(self, fails: Callable[[Rows], Any]) -> Rows:
+    def narrowed(self, fails: Callable[[Rows], Flag | bool]) -> Rows:
         def first_failure(blocks: Iterator[Block]) -> Rows | None:
             parts = map(self.of_block, blocks)
             found = next((part for part in parts if part.weights.any() and fails(part)), None)

@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +77,7 @@ def _with_other_rounding(likelihood: Likelihood) -> Program:
     return shaken(likelihood.program, likelihood.active)
 
 
-def _shrunk(op: Op, factor: float, *operands: Any) -> list[Any]:
+def _shrunk(op: Op, factor: float, *operands: jax.Array) -> list[jax.Array]:
     results = zip(op.run(*operands), op.outputs, strict=True)
     return [factor * value if var.inexact else value for value, var in results]
 
@@ -94,12 +93,12 @@ def gamma_rounding(likelihood: Likelihood) -> Program | None:
     gammas = [op for op in program.ops if op.name in ("lgamma", "betaln")]
     gammas = [op for op in gammas if op.outputs[0] in likelihood.active]
 
-    def error(op: Op, *shapes: Any) -> jax.Array:
+    def error(op: Op, *shapes: jax.Array) -> jax.Array:
         least = reduce(jnp.minimum, map(abs, shapes))
         uses = 1 if op.outputs[0] in likelihood.per_row else likelihood.value.size
         return jnp.where(jnp.isfinite(least), least, 0).sum() * uses
 
-    def run(*values: Any) -> jax.Array:
+    def run(*values: jax.Array) -> jax.Array:
         operands = iter(values)
         total = sum(error(op, *(next(operands) for _ in op.inputs)) for op in gammas)
         return jnp.asarray(_LOG_SHAPE * jnp.finfo(dtype).eps * total, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 
 from fisherjax.core.inputs.data import Data
 from fisherjax.core.inputs.ids import kind_of, read_ways
-from fisherjax.core.runtime.arrays import aligned
+from fisherjax.core.runtime.arrays import Array, aligned
 from fisherjax.errors import DataError, listing
 
 type Column = tuple[str, np.dtype, tuple[int, ...]]  # a leaf's label, type and row shape
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 class Block(NamedTuple):
     """Rows after the first `n` repeat a real one."""
 
-    leaves: list[np.ndarray]
+    leaves: Sequence[Array]
     weights: Any
     n: int
     first: int = 0
@@ -120,7 +120,7 @@ class Reservoir:
     def __init__(self, size: int, seed: int) -> None:
         self._size, self._rng, self._level, self._seen = size, np.random.default_rng(seed), 1.0, 0
         self._held = 0
-        self._parts: list[list[np.ndarray]] = []  # keys, leaves and weights
+        self._parts: list[list[Array]] = []  # keys, leaves and weights
 
     def add(self, block: Block) -> None:
         weights = (

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from fisherjax.core.inputs.frames import Unusable, as_arrays, leaf_name
 from fisherjax.core.runtime.arrays import Array, PyTree, golden_shares, is_traced, on_host, replaced
@@ -25,7 +26,7 @@ _SIZES_PER_OCTAVE, _MOST_PADDING = 4, 4096  # for a rounded count of rows
 class Data:
     """The leaves of `(y,)` or `(y, x)`. Nothing is widened or copied until a chunk is read."""
 
-    treedef: Any
+    treedef: PyTreeDef
     leaves: tuple[Any, ...]  # an array, or an `Unreadable` in its place
     labels: tuple[str, ...]
     responses: int  # how many of the leaves belong to y
@@ -108,7 +109,7 @@ for _name in [*_ARITHMETIC, *(f"r{a}" for a in _ARITHMETIC), *_PROTOCOLS.split()
     setattr(Unreadable, f"__{_name}__", Unreadable._refuse)
 
 
-def read(y: PyTree, x: PyTree, weights: Any = None) -> Data:
+def read(y: PyTree, x: PyTree, weights: object = None) -> Data:
     """Returns `y` and `x` as `Data`. The weights are only checked for their pandas index."""
     given = {"y": y} if x is None else {"y": y, "x": x}
     require_one_index({**given, "weights": weights})
@@ -159,7 +160,7 @@ def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
     array = as_arrays(list(weights) if isinstance(weights, tuple) else weights)
     if isinstance(array, Unusable):
         raise DataError(f"{name} {array.reason}.", array.rows)
-    shape: Any = getattr(array, "shape", ())
+    shape: tuple[int, ...] = getattr(array, "shape", ())
     if len(shape) != 1 or n not in (None, shape[0]) or jnp.iscomplexobj(array):
         found = f"shape {array.shape}" if hasattr(array, "shape") else f"a {type(array).__name__}"
         rows = "row" if n is None else f"of the {n:,} rows"
@@ -177,7 +178,7 @@ def read_weights(weights: Any, n: int | None, name: str = "weights") -> Array:
     return array
 
 
-def scattered(count: int, n: Any) -> Any:
+def scattered(count: int, n: Array | int) -> Array:
     """Returns one of `n` rows from each of `count` equal runs. `n` may be traced.
 
     Multiples of the golden ratio place it there, and fall in step with no period of the data.
@@ -216,5 +217,5 @@ def first_rows(tree: PyTree, n: int) -> PyTree:
     return jax.tree.map(lambda leaf: leaf if len(leaf) == n else on_host(leaf)[:n], tree)
 
 
-def valid_weights(weights: Array) -> Any:
+def valid_weights(weights: Array) -> Array:
     return (weights >= 0) & (weights < np.inf)

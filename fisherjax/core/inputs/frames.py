@@ -25,7 +25,7 @@ class Unusable:
     rows: tuple[int, ...] = ()
 
 
-def leaf_name(path: tuple[Any, ...], root: str) -> str:
+def leaf_name(path: tuple[object, ...], root: str) -> str:
     """Returns `layer.w` or `layers[0]`, starting with `root` if the path starts with no name."""
     name = ""
     for entry in path:
@@ -42,7 +42,7 @@ def as_arrays(tree: PyTree, *, numbers_only: bool = False) -> PyTree:
     """
     entries = Number | np.generic if numbers_only else Number | np.generic | str | date | None
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: object) -> object:
         array = _convert(leaf)
         return leaf if numbers_only and isinstance(array, Unusable) else array
 
@@ -64,7 +64,7 @@ def _is_scalar(item: object) -> bool:
     return isinstance(item, Number) or getattr(item, "shape", None) == ()
 
 
-def _convert(leaf: Any) -> Any:
+def _convert(leaf: object) -> object:
     if isinstance(leaf, jax.Array | Number | np.generic | str):
         return leaf
     if isinstance(leaf, list | range):
@@ -87,7 +87,7 @@ def _convert(leaf: Any) -> Any:
     return _numbers(np.asarray(leaf)) if hasattr(leaf, "__array__") else leaf
 
 
-def _holds_tracers(items: list[Any] | range) -> bool:
+def _holds_tracers(items: list[object] | range) -> bool:
     return not set(map(type, items)) <= {float, int, bool} and is_traced(items)
 
 
@@ -112,7 +112,7 @@ def _column(series: nw.Series[Any]) -> np.ndarray | Unusable:
     return _numbers(series.to_numpy())
 
 
-def _numbers(array: np.ndarray) -> Any:
+def _numbers(array: np.ndarray) -> PyTree:
     """Returns `array` in a type that JAX accepts, with NaN for what is missing."""
     if array.dtype.names:
         return OrderedDict((name, _numbers(array[name])) for name in array.dtype.names)

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fisherjax.core.runtime.arrays import Array, is_traced, namespace
+from fisherjax.core.runtime.arrays import Array, Scalar, is_traced, namespace
 
 _BLOCK = 1 << 15  # numbers that are hashed at once, in the cache
 _ROUNDINGS, _SCATTER = 64, 1e-6  # a sum's error: in epsilons for each row, and for the root of n
@@ -53,13 +53,13 @@ def _in_blocks(f: Callable[..., Any], leaves: Sequence[Array], weights: Array | 
     )
 
 
-def fingerprint(leaf: Array, weights: Array | None, first: int = 0) -> Any:
+def fingerprint(leaf: Array, weights: Array | None, first: int = 0) -> Array:
     """Returns two sums over the entries of `leaf`. Only the second depends on their order.
 
     `first` is the place of its first row in the data.
     """
 
-    def sums(start: int, leaves: list[Array], weights: Array | None) -> Any:
+    def sums(start: int, leaves: list[Array], weights: Array | None) -> Array:
         bits = _hashed(leaves[0])
         before = np.uint32((first + start) * (bits.size // len(bits)) % 2**32)
         places = namespace(bits).arange(bits.size, dtype=np.uint32).reshape(bits.shape) + before
@@ -69,7 +69,7 @@ def fingerprint(leaf: Array, weights: Array | None, first: int = 0) -> Any:
     return _in_blocks(sums, [leaf], weights)
 
 
-def pairing(leaves: Sequence[np.ndarray], weights: Array | None) -> float:
+def pairing(leaves: Sequence[Array], weights: Array | None) -> float:
     """Returns a sum that ignores the order of the rows, but not which values share a row."""
 
     def total(_: int, parts: list[Array], weights: Array | None) -> Any:
@@ -84,7 +84,7 @@ def pairing(leaves: Sequence[np.ndarray], weights: Array | None) -> float:
     return _in_blocks(total, leaves, weights)
 
 
-def differ(a: Any, b: Any, count: Any) -> Any:
+def differ(a: Scalar, b: Scalar, count: Scalar) -> Any:
     """Returns whether two such sums, over rows of total weight `count`, differ beyond rounding."""
     eps = max(np.finfo(np.result_type(getattr(v, "dtype", float))).eps for v in (a, b))
     return abs(a - b) > _ROUNDINGS * eps * count + _SCATTER * count**0.5

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from fisherjax.core.runtime.arrays import Array, is_traced, on_host
+from fisherjax.core.runtime.arrays import Array, Flag, is_traced, on_host
 from fisherjax.errors import DataError, name_rows
 
 _MISSING = "NAType", "MaskedConstant"  # the types of pandas' and NumPy's missing values
@@ -64,6 +64,6 @@ def kind_of(labels: np.ndarray) -> str:
     return str(labels.dtype) if has_precision else type(labels[:1].tolist()[0]).__name__
 
 
-def are_known(ids: Any, kept: Array) -> Any:
+def are_known(ids: Any, kept: Array) -> Flag:
     """Whether no `kept` row has a traced id of NaN. `read_labels` refuses any other missing id."""
     return ~(jnp.isnan(jnp.asarray(ids)) & kept).any() if is_traced(ids) else np.True_

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from fisherjax.core.inputs.frames import as_arrays, leaf_name
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace
@@ -25,10 +26,10 @@ Shape = tuple[int, ...]
 class Layout:
     """Where each entry of a flat vector sits in a parameter pytree."""
 
-    treedef: Any
+    treedef: PyTreeDef
     labels: tuple[str, ...]
     shapes: tuple[Shape | None, ...]  # None for a static leaf
-    static: tuple[Any, ...]
+    static: tuple[object, ...]
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -142,7 +143,7 @@ def _state_flags(tree: PyTree) -> list[bool]:
     def is_variable(node: object) -> bool:
         return nnx is not None and isinstance(node, nnx.Variable)
 
-    def is_state(path: tuple[Any, ...], node: object) -> bool:
+    def is_state(path: tuple[object, ...], node: object) -> bool:
         if nnx is not None and is_variable(node):
             return not isinstance(node, nnx.Param)
         return jax.tree_util.DictKey("batch_stats") in path
@@ -151,7 +152,7 @@ def _state_flags(tree: PyTree) -> list[bool]:
     return [is_state(path, node) for path, node in nodes for _ in jax.tree.leaves(node)]
 
 
-def _shape(label: str, leaf: Any) -> tuple[int, ...] | None:
+def _shape(label: str, leaf: object) -> tuple[int, ...] | None:
     if not isinstance(leaf, Number | np.generic | np.ndarray | jax.Array):
         return None
     dtype = leaf.dtype if hasattr(leaf, "dtype") else np.dtype(type(leaf))

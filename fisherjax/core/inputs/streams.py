@@ -68,7 +68,7 @@ class Feed:
     """One call's view of a stream. The batches read to see its columns begin the first pass."""
 
     data: Data  # one row of positive weight
-    weights: Any
+    weights: np.ndarray | None
     dtypes: dict[str, np.dtype]  # of its arrays by label, before they were widened
 
     def __init__(self, source: Stream, responses: bool, working: np.dtype) -> None:

@@ -8,8 +8,8 @@ from fisherjax.core.runtime.arrays import Array, namespace
 class Box(NamedTuple):
     """The lower and upper bounds. Equal ones hold a parameter where it is."""
 
-    lo: Any
-    hi: Any
+    lo: Array  # (p,), -inf where there is no bound
+    hi: Array
 
     def touches(self, theta: Array) -> Array:
         return (theta <= self.lo) | (theta >= self.hi)

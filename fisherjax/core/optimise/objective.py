@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, Integer, Scalar, namespace
 
 _LOSING = 1.2  # the growth of the rounding error in one step, above which the step loses digits
 
@@ -16,13 +16,13 @@ class Expansion(NamedTuple):
     """A function to second order at one point."""
 
     value: Any
-    gradient: Any
-    matrix: Any
-    magnitude: Any  # the sum of the sizes of the terms of `value`
+    gradient: Any  # (p,)
+    matrix: Array  # (p, p)
+    magnitude: Scalar  # the sum of the sizes of the terms of `value`
     rounding: Any = 0.0  # of the value, where terms far larger than those cancel
     past_poles: Any = 0.0  # how many terms lie beyond a pole. No step adds to them
-    failed: Any = np.False_  # whether something is not finite
-    doubtful: Any = np.False_  # whether the derivatives may be finite and wrong
+    failed: Flag = np.False_  # whether something is not finite
+    doubtful: Flag = np.False_  # whether the derivatives may be finite and wrong
 
     def fails_after(self, before: "Expansion") -> Array:
         return self.failed | (self.past_poles > before.past_poles)
@@ -90,14 +90,14 @@ class Objective:
 
 
 class Effort(NamedTuple):
-    steps: Any
+    steps: Integer
     count: Any  # of observations
-    weight: Any  # of an average one
-    enough: Any = 0.0  # a decrement at which to stop early
-    noise: Any = 0.0  # of the value, beyond rounding
-    smooth: Any = True  # False if the function may be flat between two kinks
-    closeness: Any = 0.0  # the decrement at which the rough stage ends
-    restarts: Any = 0  # the most starts that it may add, if its own lead to no plain minimum
+    weight: Scalar  # of an average one
+    enough: Scalar = 0.0  # a decrement at which to stop early
+    noise: Scalar = 0.0  # of the value, beyond rounding
+    smooth: Flag | bool = True  # False if the function may be flat between two kinks
+    closeness: Scalar = 0.0  # the decrement at which the rough stage ends
+    restarts: Integer = 0  # the most starts that it may add, if its own lead to no plain minimum
 
 
 def observation_size(here: Expansion, effort: Effort) -> Array:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fisherjax.core.optimise.objective import Expansion
-from fisherjax.core.runtime.arrays import Array, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, namespace
 
 _MANY_STEPS = 500  # a search that takes more is thought to have no end
 
@@ -42,12 +42,12 @@ class Shape:
 class Outcome(NamedTuple):
     theta: Any
     at: Expansion
-    status: Any
-    steps: Any
+    status: Any  # a `Status`
+    steps: Array
     heading: Any  # the last long step, in natural units: it shows which parameters are at fault
     wall: Any  # the last point that was refused, if the function was not finite there; else NaN
-    shapes: Any  # a `Shape` for each parameter
-    offset: Any  # at a kink, the short step to the side whose Hessian is in `at`
+    shapes: Array  # a `Shape` for each parameter
+    offset: Array  # at a kink, the short step to the side whose Hessian is in `at`
 
     @property
     def converged(self) -> Any:
@@ -59,12 +59,12 @@ class Outcome(NamedTuple):
         return 1 * (self.shapes == Shape.LIMIT_UP) - 1 * (self.shapes == Shape.LIMIT_DOWN)
 
     @property
-    def levels_off(self) -> Any:
+    def levels_off(self) -> Flag:
         """Whether the value seems to be the least one, though it is reached only in a limit."""
         return (self.status == Status.DIVERGING) | self.limits.any()
 
     @property
-    def is_at_wall(self) -> Any:
+    def is_at_wall(self) -> Flag:
         is_stuck = (self.status == Status.STALLED) | (self.status == Status.SADDLE)
         return is_stuck & namespace(self.wall).isfinite(self.wall).all()
 

@@ -13,6 +13,9 @@ from fisherjax.core.runtime.internals import Tracer
 
 type PyTree = Any
 type Array = jax.Array | np.ndarray
+type Flag = Array | np.bool_  # may be traced. Not `bool`, whose `~` is no negation
+type Scalar = Array | float  # one number, which may be traced
+type Integer = Array | int  # likewise
 
 
 def is_traced(tree: PyTree) -> bool:
@@ -46,7 +49,7 @@ def frozen(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if is_traced(v) else v, tree)
 
 
-def nan_unless(ok: Any, value: Any) -> Any:
+def nan_unless(ok: Flag | bool, value: Any) -> Any:
     """Returns `value`, or NaN. Unlike a select, a product makes the derivatives NaN too."""
     return value * namespace((ok, value)).where(ok, 1, np.nan).astype(value.dtype)
 

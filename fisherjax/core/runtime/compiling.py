@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from fisherjax.core.runtime.arrays import is_traced
+from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.devices import on_cpu
 from fisherjax.core.runtime.internals import QUICK, is_outermost
 from fisherjax.core.runtime.varying import on_own_device
@@ -42,10 +42,10 @@ def jit[Function: Callable[..., Any]](
 @lru_cache(maxsize=KEPT_PROGRAMS)
 def _program(
     f: Callable[..., Any], fixed: Any, quick: bool, donate: int | None, signature: Any
-) -> Any:
+) -> Callable[..., PyTree]:
     """Returns a function of its own for each `signature`, since JAX frees code only with that."""
 
-    def run(*args: Any) -> Any:
+    def run(*args: PyTree) -> PyTree:
         known = dict(fixed)
         return f(*(known.get(i, arg) for i, arg in enumerate(args)))
 

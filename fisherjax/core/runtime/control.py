@@ -12,14 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import custom_vmap
 
-from fisherjax.core.runtime.arrays import Array, is_traced
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, is_traced
 from fisherjax.core.runtime.settings import lenient
 
 _FEW_LEAVES = 10
 
 
 def loop[State](
-    going: Callable[[State], Any], advance: Callable[[State], State], state: State
+    going: Callable[[State], Flag | bool], advance: Callable[[State], State], state: State
 ) -> State:
     if is_traced(state):
         return jax.lax.while_loop(going, lambda old: _typed_like(advance(old), old), state)
@@ -28,7 +28,7 @@ def loop[State](
     return state
 
 
-def when[State](condition: Any, compute: Callable[[], State], otherwise: State) -> State:
+def when[State](condition: Flag | bool, compute: Callable[[], State], otherwise: State) -> State:
     """Returns `compute()` or `otherwise`. Under `vmap`, it is skipped if no item needs it."""
     if not is_traced(condition):
         return compute() if condition else otherwise
@@ -92,7 +92,7 @@ def in_groups[State](f: Callable[..., State], most: int) -> Callable[..., State]
 
     @grouped.def_vmap
     @lenient
-    def _(size: int, batched: Any, *arguments: Any) -> Any:
+    def _(size: int, batched: PyTree, *arguments: PyTree) -> PyTree:
         def item(i: jax.Array) -> State:
             return f(*jax.tree.map(lambda b, v: v[i] if b else v, tuple(batched), arguments))
 
@@ -102,7 +102,7 @@ def in_groups[State](f: Callable[..., State], most: int) -> Callable[..., State]
     return grouped
 
 
-def either[State](condition: Any, a: State, b: State) -> State:
+def either[State](condition: Flag | bool, a: State, b: State) -> State:
     """Returns `a` if `condition` holds, and else `b`."""
     if not is_traced(condition):
         return a if condition else b

@@ -1,7 +1,7 @@
 """Where arrays live: on which kind of device, and over which mesh or processes."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import lru_cache
@@ -56,7 +56,7 @@ def _memory_limit_files() -> Iterator[Path]:
                 yield _GROUPS / "memory" / group / "memory.limit_in_bytes"
 
 
-def in_thread[Result](f: Callable[..., Result], *arguments: Any) -> Future[Result]:
+def in_thread[Result](f: Callable[..., Result], *arguments: object) -> Future[Result]:
     x64, mesh = jax.config.read("jax_enable_x64"), jax.sharding.get_mesh()
 
     @lenient
@@ -67,7 +67,7 @@ def in_thread[Result](f: Callable[..., Result], *arguments: Any) -> Future[Resul
     return _POOL.submit(run)
 
 
-def lane_devices(most: int) -> list[Any]:
+def lane_devices(most: int) -> list[jax.Device | None]:
     """Returns a device for each thread that feeds work from the host. None is the default one."""
     if not jax.sharding.get_abstract_mesh().empty:  # which decides where everything runs
         return [None]
@@ -92,7 +92,7 @@ class Shards(NamedTuple):
         return jax.sharding.reshard(tree, sharding) if self.mesh.explicit_axes else tree
 
 
-def shards_of(leaves: list[Any]) -> Shards | None:
+def shards_of(leaves: Iterable[object]) -> Shards | None:
     """Returns how the rows of these arrays are divided among devices, if they are."""
     for leaf in leaves:
         if not isinstance(leaf, jax.Array) or not leaf.ndim:

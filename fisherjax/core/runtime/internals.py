@@ -3,13 +3,13 @@
 Other modules use only documented functions, `jax.extend`, and the names of primitives.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jaxlib
 from jax._src import config, core
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import Jaxpr, get_opaque_trace_state
 
 Tracer = core.Tracer
 
@@ -45,7 +45,7 @@ def is_outermost() -> bool:
     return get_opaque_trace_state() == _UNTRANSFORMED
 
 
-def evaluate(jaxpr: Any, consts: Sequence[Any], *args: Any) -> list[Any]:
+def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
     return core.eval_jaxpr(jaxpr, consts, *args)
 
 
@@ -54,7 +54,7 @@ def is_rule(value: object) -> bool:
     return hasattr(value, "call_wrapped")
 
 
-def rule_key(value: Any) -> Any:
+def rule_key(value: Any) -> Hashable:
     """Returns what identifies a derivative or batching rule in any trace, or None for others."""
     if is_rule(value):
         return value.debug_info.func_src_info

@@ -29,7 +29,7 @@ def _retyped(aval: Any, old: frozenset[str], new: frozenset[str]) -> Any:
 _retype.def_abstract_eval(_retyped)
 
 
-def _axes(leaf: Any) -> frozenset[str]:
+def _axes(leaf: object) -> frozenset[str]:
     return jax.typeof(leaf).manual_axis_type.varying if is_traced(leaf) else frozenset()
 
 
@@ -39,7 +39,7 @@ def on_own_device(f: Callable[..., PyTree], *args: PyTree) -> PyTree:
     if not (axes := is_manual and frozenset().union(*map(_axes, jax.tree.leaves(args)))):
         return f(*args)
 
-    def local(leaf: Any) -> Any:
+    def local(leaf: PyTree) -> PyTree:
         if not is_traced(leaf):
             return leaf
         leaf = jax.lax.pcast(leaf, tuple(sorted(axes - _axes(leaf))), to="varying")

@@ -1,12 +1,12 @@
 """Booleans in the data are 0 and 1, so that `a + b` counts, unless they are needed as masks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.precision import widened
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Op, Var
@@ -18,12 +18,12 @@ Types = list[jax.ShapeDtypeStruct]
 
 
 def with_booleans(
-    traced: Callable[[Types], tuple[Likelihood, list[Any]]], given: Types, working: np.dtype
-) -> tuple[Likelihood, list[Any], Types]:
+    traced: Callable[[Types], tuple[Likelihood, list[Array]]], given: Types, working: np.dtype
+) -> tuple[Likelihood, list[Array], Types]:
     """Returns `traced(types)`, and the widened `types` in which it must see these leaves."""
     booleans = {i for i, leaf in enumerate(given) if leaf.dtype == bool}
 
-    def attempt(kept: set[int]) -> tuple[Likelihood, list[Any], Types]:
+    def attempt(kept: set[int]) -> tuple[Likelihood, list[Array], Types]:
         types = [
             leaf if i in kept else jax.ShapeDtypeStruct(leaf.shape, widened(leaf.dtype, working))
             for i, leaf in enumerate(given)
@@ -51,13 +51,13 @@ def with_booleans(
     return attempt(masks) if (masks := inverted(found[0], booleans)) else found
 
 
-def seen_types(fn: Callable[..., Any], given: Types, working: np.dtype) -> Types:
+def seen_types(fn: Callable[..., PyTree], given: Types, working: np.dtype) -> Types:
     """Returns the types in which `fn` must see these leaves, as a likelihood would."""
 
     def results(nothing: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
         return [nothing, *map(jnp.asarray, jax.tree.leaves(fn(*leaves)))]
 
-    def traced(types: Types) -> tuple[Likelihood, list[Any]]:
+    def traced(types: Types) -> tuple[Likelihood, list[Array]]:
         return trace(results, jax.ShapeDtypeStruct((), working), types, 0, [], origins=None)
 
     if not any(leaf.dtype == bool for leaf in given):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,14 +99,14 @@ def guard(program: Program, sources: Iterable[Var], per_row: Iterable[Var] = ())
         return program
     decide = program.part(program.inputs, early)
 
-    def run_early(*values: Any) -> list[jax.Array]:
+    def run_early(*values: jax.Array) -> list[jax.Array]:
         return decide(*jax.lax.stop_gradient(values))
 
     first = Op("predicates", run_early, program.inputs, tuple(early.values()))
     return Program(program.inputs, (first, *ops), program.outputs)
 
 
-def _run_guarded(op: Op, needs: Sequence[Conditions], *values: Any) -> Sequence[Any]:
+def _run_guarded(op: Op, needs: Sequence[Conditions], *values: jax.Array) -> Sequence[jax.Array]:
     operands, predicates = list(values[: len(needs)]), iter(values[len(needs) :])
     for i, need in enumerate(needs):
         if need:

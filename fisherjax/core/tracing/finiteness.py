@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import or_
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ def faultiness(program: Program, data: Sequence[Var]) -> Program:
     return cheaper.then("faulty", _faulty, (value, *_nan_witnesses(program, data)), bool)
 
 
-def _faulty(value: Any, *witnesses: Any) -> jax.Array:
+def _faulty(value: jax.Array, *witnesses: jax.Array) -> jax.Array:
     return reduce(or_, (jnp.isnan(w).any() for w in witnesses), ~jnp.isfinite(value).all())
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -68,7 +67,7 @@ class Likelihood:
 
     def near(
         self, theta: Array, row: Sequence[Array], consts: Sequence[Array]
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., jax.Array]:
         """Returns one row's value as a function of parameters near `theta`."""
         stopped = self.program.part(self.program.inputs, self.stopped)(theta, *row, *consts)
         return lambda moved: self.held_fixed(moved, *row, *consts, *stopped)[0]

@@ -95,7 +95,7 @@ def choose_modes(f: Function, arguments: Sequence[Any], order: int) -> Modes:
     failures: list[Exception] = []
 
     def works(modes: Modes, order: int) -> bool:
-        def derivative(theta: jax.Array, *rest: Any) -> Any:
+        def derivative(theta: jax.Array, *rest: jax.Array) -> jax.Array:
             gradient = modes.gradient(lambda theta: f(theta, *rest).sum())
             if order == 1:
                 return gradient(theta)

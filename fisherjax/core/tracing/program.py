@@ -17,7 +17,7 @@ from fisherjax.core.runtime.arrays import Array
 @dataclass(frozen=True, eq=False)
 class Var:
     shape: tuple[int, ...]
-    dtype: Any
+    dtype: np.dtype
     constant: Any = None
 
     @property
@@ -76,7 +76,7 @@ class Program:
         return Program(inputs, tuple(reversed(ops)), outputs)
 
     def then(
-        self, name: str, run: Callable[..., Any], inputs: Iterable[Var], dtype: Any
+        self, name: str, run: Callable[..., jax.Array], inputs: Iterable[Var], dtype: Any
     ) -> "Program":
         """Returns the program with the same inputs, whose output is the scalar `run(*inputs)`."""
         last = Op(name, lambda *values: [run(*values)], tuple(inputs), (Var((), np.dtype(dtype)),))

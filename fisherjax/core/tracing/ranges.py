@@ -1,7 +1,7 @@
 """Where a value must lie, as far as the operations that compute it show."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ _KNOWN = {
     **dict.fromkeys(("tanh", "erf", "sin", "cos"), Range(-1, 1)),
     "erfc": Range(0, 2),
 }
-_RISING: dict[str, Any] = {
+_RISING: dict[str, np.ufunc] = {
     "exp": np.exp,
     "expm1": np.expm1,
     "add": np.add,
@@ -64,7 +64,7 @@ def range_of(program: Program, var: Var, depth: int = _DEPTH) -> Range:
     return Range(0, math.inf) if is_positive else Range()
 
 
-def nan_outside(domain: Range, tested: Any, value: Any = None) -> jax.Array:
+def nan_outside(domain: Range, tested: jax.Array, value: jax.Array | None = None) -> jax.Array:
     """Returns `value`, by default `tested`, with NaN where `tested` is outside `domain`."""
     value, slack = tested if value is None else value, _ROUNDINGS * jnp.finfo(tested.dtype).eps
     outside = (tested < domain.lo - slack) | (tested > domain.hi + slack)

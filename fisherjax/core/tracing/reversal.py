@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from fisherjax.core.inputs.parameters import split
-from fisherjax.core.runtime.arrays import PyTree, replaced
+from fisherjax.core.runtime.arrays import Array, PyTree, replaced
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.modes import over_basis
 from fisherjax.core.tracing.program import Program
@@ -17,7 +17,7 @@ from fisherjax.core.tracing.program import Program
 _COLUMNS = 16  # of a Jacobian that are computed at once
 
 
-def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
+def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., tuple[PyTree, PyTree]]:
     """Returns `f`, whose loops have only forward derivatives, with those of any mode and order.
 
     `f(*inputs)` gives arrays for many independent problems, on their last axis, and further results
@@ -26,7 +26,7 @@ def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., Any]:
     """
     wrapped = jax.custom_jvp(lambda *inputs: f(*inputs))
 
-    def jvp(inputs: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    def jvp(inputs: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> PyTree:
         moving = [i for i, tangent in enumerate(tangents) if moves(tangent)]
         if not moving:
             results = wrapped(*inputs)
@@ -58,18 +58,18 @@ def if_moved(require: Callable[[], object], value: jax.Array) -> jax.Array:
     return same(value)
 
 
-def moves(tangent: Any) -> bool:
+def moves(tangent: jax.Array | SymbolicZero) -> bool:
     return not isinstance(tangent, SymbolicZero) and tangent.dtype != jax.dtypes.float0
 
 
-def _with_jacobian(f: Callable[..., Any], moving: list[int], *inputs: jax.Array) -> Any:
+def _with_jacobian(f: Callable[..., PyTree], moving: list[int], *inputs: jax.Array) -> PyTree:
     """Returns the results of `f`, with their derivatives in each entry of the `moving` inputs."""
     at = [inputs[i] for i in moving]
 
-    def moved(values: list[jax.Array]) -> Any:
+    def moved(values: list[jax.Array]) -> PyTree:
         return f(*replaced(inputs, moving, values))
 
-    def column(unit: jax.Array) -> Any:
+    def column(unit: jax.Array) -> PyTree:
         steps = split(unit, [value.shape[1:] for value in at])
         steps = [jnp.broadcast_to(s, v.shape) for s, v in zip(steps, at, strict=True)]
         return jax.jvp(moved, (at,), (steps,), has_aux=True)
@@ -92,7 +92,7 @@ def reversible(program: Program) -> Callable[..., list[jax.Array]]:
             r for var, r in results if not var.inexact
         ]
 
-    def run(*inputs: Any) -> list[jax.Array]:
+    def run(*inputs: Array) -> list[jax.Array]:
         real, others = map(iter, in_any_mode(one)(*(jnp.asarray(inputs[i])[None] for i in used)))
         return [next(real)[..., 0] if var.inexact else next(others) for var in part.outputs]
 
@@ -108,7 +108,7 @@ def without_derivative(refused: jax.Array, value: jax.Array) -> jax.Array:
 
 @without_derivative.defjvp
 @lenient
-def _without_derivative_jvp(primals: Any, tangents: Any) -> Any:
+def _without_derivative_jvp(primals: PyTree, tangents: PyTree) -> PyTree:
     (refused, value), change = primals, tangents[1]
     factor = jnp.where(refused, jnp.nan, 0).astype(value.real.dtype)
     return without_derivative(*primals), factor * change.real.reshape(len(change), -1).sum(axis=1)

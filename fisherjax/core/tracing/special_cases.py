@@ -5,7 +5,7 @@ both sides, which agree with each other.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +101,7 @@ def _may_be_narrow(tolerance: Var, is_size: bool) -> bool:
     return bool(is_small.any() or (not is_size and (known != known.round()).all()))
 
 
-def is_in_band(band: Band, size: Any, tolerance: Any) -> jax.Array:
+def is_in_band(band: Band, size: jax.Array, tolerance: jax.Array) -> jax.Array:
     if band.is_exact:
         reach = _CANCELS if band.is_shared else _ROUNDED
         return abs(size - tolerance) <= reach * jnp.where(tolerance == 0, 1, abs(tolerance))

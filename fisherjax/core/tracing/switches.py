@@ -5,9 +5,9 @@ broken line, a knot of `interp`, a ReLU. The score jumps there by a multiple of 
 and that has mean zero. So on average the Hessian misses nothing. Here such a switch is a *bend*.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
 import jax
 
@@ -93,11 +93,11 @@ def _stop(var: Var) -> Op:
     )
 
 
-def _tangent(op: Op, moving: list[int], *values: Any) -> list[Any]:
+def _tangent(op: Op, moving: list[int], *values: jax.Array) -> list[jax.Array]:
     """Returns the linear continuation of `op` from the stopped copies of its `moving` operands."""
     operands, stopped = values[: len(op.inputs)], values[len(op.inputs) :]
 
-    def run(*moved: Any) -> Any:
+    def run(*moved: jax.Array) -> Sequence[jax.Array]:
         return op.run(*replaced(operands, moving, moved))
 
     if not any(var.inexact for var in op.outputs):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import chain
 from operator import or_
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +35,7 @@ def ties(program: Program, suspects: Sequence[Op], bands: Sequence[Band]) -> Pro
     return program.then("ties", partial(_any_tie, suspects, bands), operands, bool)
 
 
-def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: Any) -> jax.Array:
+def _any_tie(switches: Sequence[Op], bands: Sequence[Band], *values: jax.Array) -> jax.Array:
     operands = iter(values)
     found = [_ON_BOUNDARY[op.name](*(next(operands) for _ in op.inputs)) for op in switches]
     found += [is_in_band(band, next(operands), next(operands)) for band in bands]

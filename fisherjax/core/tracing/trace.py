@@ -1,6 +1,6 @@
 """The one trace: a user's function, as it behaves now, as a program that is compiled once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -8,8 +8,10 @@ from weakref import WeakSet
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 
 from fisherjax.core.inputs.data import may_hold_inf
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.tracing.jaxprs.equations import (
     has_foreign_rules,
@@ -25,7 +27,7 @@ from fisherjax.core.tracing.rewrites.repairs import Roles, repair
 from fisherjax.core.tracing.rewrites.single_precision import has_steps
 
 _UNCACHED = jax.make_user_context()  # under a new value, JAX finds none of its earlier traces
-_SEEN_BODIES: WeakSet[Any] = WeakSet()
+_SEEN_BODIES: WeakSet[Jaxpr] = WeakSet()
 
 
 class Origin(NamedTuple):
@@ -47,13 +49,13 @@ def origin_of(array: Any, dtype: np.dtype, is_response: bool, working: np.dtype)
 
 
 def trace(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     theta: jax.ShapeDtypeStruct,
     data: Sequence[jax.ShapeDtypeStruct],
     responses: int,
-    owners: Sequence[Callable[..., Any]],
+    owners: Sequence[Callable[..., object]],
     origins: Sequence[Callable[[], Origin]] | None,
-) -> tuple[Likelihood, list[Any]]:
+) -> tuple[Likelihood, list[Array]]:
     """Returns `fn(theta, *data)`, traced afresh, and the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
@@ -63,12 +65,12 @@ def trace(
     """
     dtype = np.dtype(theta.dtype)
 
-    def traced() -> tuple[Any, dict[Any, Any], "_Family"]:
+    def traced() -> tuple[Any, dict[Hashable, np.ndarray], "_Family"]:
         with full_products(dtype):
             closed = jax.make_jaxpr(lambda *args: fn(*args))(theta, *data)  # JAX caches on identity
         jaxpr, consts = opened(closed)
         literals = float_literals(jaxpr)
-        key: tuple[Any, ...] = structure(jaxpr, literals), responses
+        key: tuple[Hashable, ...] = structure(jaxpr, literals), responses
         if has_foreign_rules(jaxpr):
             # A derivative rule is traced later, and bakes in whatever it closes over.
             key += (*map(_Identity, owners), fingerprint(consts), *literals)
@@ -103,7 +105,7 @@ def _needed(program: Program, origins: Sequence[Origin]) -> tuple[Origin, ...]:
     return tuple(origin if matters else origin._replace(narrow=None) for origin in origins)
 
 
-def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
+def _may_be_stale(jaxpr: Jaxpr, is_new: bool) -> bool:
     """Whether JAX may have reused its trace of a loop's body, and missed a global that changed."""
     bodies = list(loop_bodies(jaxpr))
     is_stale = any(is_new or body in _SEEN_BODIES for body in bodies)
@@ -115,10 +117,10 @@ def _may_be_stale(jaxpr: Any, is_new: bool) -> bool:
 class _Family:
     """The traces that differ only in their Python floats, and in the origins of their inputs."""
 
-    numbers: list[Any] | None = None  # the key of each float, or None once it has changed
-    members: dict[Any, Likelihood] = field(default_factory=dict)
+    numbers: list[Hashable] | None = None  # the key of each float, or None once it has changed
+    members: dict[tuple[Origin, ...] | None, Likelihood] = field(default_factory=dict)
 
-    def changing(self, literals: dict[Any, Any]) -> dict[Any, Any]:
+    def changing(self, literals: dict[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:
         """Returns the `literals` that have had another value. They become arguments."""
         pairs = zip(self.numbers or literals, literals, strict=True)
         numbers = [new if new == old else None for old, new in pairs]
@@ -128,7 +130,7 @@ class _Family:
 
 
 @lru_cache
-def _family(key: Any) -> _Family:
+def _family(key: Hashable) -> _Family:
     """Returns a place for results, without keeping the jaxpr and its constants alive."""
     return _Family()
 
@@ -136,7 +138,7 @@ def _family(key: Any) -> _Family:
 class _Identity:
     """A key for a function that need not be hashable. A bound method is new at each access."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., object]) -> None:
         self.parts = getattr(fn, "__func__", fn), getattr(fn, "__self__", None)
 
     def __hash__(self) -> int:

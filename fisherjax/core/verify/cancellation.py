@@ -6,7 +6,6 @@ little information in small units.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +92,7 @@ def _is_noise(
 
 
 @jit_if_traced()
-def without(matrix: Any, information: Array, absent: Any) -> tuple[Any, Any]:
+def without(matrix: Array, information: Array, absent: Array) -> tuple[Array, Array]:
     """Returns both with zeros for the `absent` parameters. The matrix keeps its derivatives."""
     xp = namespace((matrix, information, absent))
     matrix, absent = xp.asarray(matrix), xp.asarray(absent)

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,7 +12,7 @@ from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.data import scattered
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, frozen, is_traced, namespace
 from fisherjax.core.runtime.compiling import jit, jit_if_traced
 from fisherjax.core.runtime.control import when
 from fisherjax.core.runtime.devices import take_rows
@@ -36,9 +35,9 @@ def verify(
     *,
     scores: Array | None = None,
     examples: Examples | None = None,
-    checked: Any = True,
+    checked: Flag | bool = True,
     most_rows: int | None = None,
-    on_kink: Any = False,
+    on_kink: Flag | bool = False,
 ) -> Verdict:
     """Returns the verdict of `CHECKS` on a pass with `order` derivatives that ended with `flags`.
 
@@ -125,7 +124,7 @@ def _kinks(evidence: Evidence, verdict: Verdict) -> Verdict:
 CHECKS = _finiteness, _labels, _cancellation, _differences, _kinks
 
 
-def _doubtful_parts(evidence: Evidence) -> Iterator[tuple[Problem, Any]]:
+def _doubtful_parts(evidence: Evidence) -> Iterator[tuple[Problem, Flag]]:
     """Yields the problems to compare with differences, each with whether that is needed."""
     problem, is_doubtful = evidence.problem, evidence.flags.doubtful
     if problem.likelihood.doubts_only_divisors:  # one that is next to 0 on a bound has a limit
@@ -154,7 +153,7 @@ def _divides_by_zero(likelihood: Likelihood, theta: Array, consts: Sequence[Arra
 
 
 @jit_if_traced(0)
-def _any_unconfirmed(job: Differences, is_doubtful: Any, line: Line, rows: Rows) -> Any:
+def _any_unconfirmed(job: Differences, is_doubtful: Flag, line: Line, rows: Rows) -> Flag:
     return when(is_doubtful, lambda: rows.fold(job, line).any(), np.False_)
 
 

@@ -5,7 +5,6 @@ probability above 0, and the others gain: the cut points of an ordinal model cro
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ _ROUNDED, _EXCESS = 1e-5, 1e-3  # in a sum of probabilities
 _SHIFTS = frozenset({"slice", "scan", "while", "cumsum", "rev"})
 
 
-def has_excess_probability(problem: Problem, start: Any) -> bool:
+def has_excess_probability(problem: Problem, start: Array) -> bool:
     """Whether the probabilities of the categories add up to 1 at `start`, and to more here."""
     likelihood = problem.likelihood
     if not _has_a_term_for_each_response(likelihood):
@@ -55,7 +54,7 @@ def _total(
     likelihood: Likelihood,
     theta: Array,
     categories: Array,
-    covariates: list[Any],
+    covariates: Sequence[Array],
     consts: Sequence[Array],
 ) -> jax.Array:
     """Returns for each row the sum of those probabilities that are not negative."""

@@ -17,10 +17,10 @@ from fisherjax.core.tracing.program import Op
 class Found(NamedTuple):
     """Flags, with rows on the first axis."""
 
-    missing: list[Any]  # for each leaf of the data
-    indices: list[tuple[Any, Any]]  # for each check of an index, with the index
-    value: Any
-    derivative: Any
+    missing: list[jax.Array]  # for each leaf of the data
+    indices: list[tuple[jax.Array, jax.Array]]  # for each check of an index, with the index
+    value: jax.Array
+    derivative: jax.Array
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from fisherjax.core.engine.line import UNCAPPED, Line, natural_scale
 from fisherjax.core.engine.passes import Columns
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.runtime.arrays import Array, PyTree, host_or_traced
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, host_or_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import when
 from fisherjax.core.runtime.precision import full_products
@@ -35,11 +35,11 @@ _SHORTEST = 1e-4  # reach, to which one that leaves the domain may shrink
 class Jumps(NamedTuple):
     """Of the score, along a stretch of a line."""
 
-    material: Any  # for each parameter, whether they are a real share of the change in its score
+    material: Array  # for each parameter, whether they are a real share of the change in its score
     centred: Any  # whether they have both signs, and a sum that could be chance
 
     @property
-    def missed(self) -> Any:
+    def missed(self) -> Array:
         """Which scores have jumps that the Hessian misses on average."""
         return self.material & ~self.centred
 
@@ -71,12 +71,12 @@ def _wide_reach(likelihood: Likelihood, sample: Columns) -> float:
 @jit(0)
 def _score_jumps(
     likelihood: Likelihood,
-    theta: jax.Array,
+    theta: Array,
     consts: Sequence[Array],
-    curvature: Any,
+    curvature: Array,
     sample: Columns,
-    reach: Any,
-    is_thorough: Any,
+    reach: float,
+    is_thorough: Flag,
 ) -> Jumps:
     """Returns what is seen within `reach` standard errors of one observation, bends apart.
 
@@ -87,7 +87,7 @@ def _score_jumps(
     modes, count, dtype = likelihood.modes(2), jnp.sum(sample.weights), theta.dtype
     straightened = without_bends(likelihood)
 
-    def terms(moved: jax.Array, row: Sequence[Array]) -> jax.Array:
+    def terms(moved: Array, row: Sequence[Array]) -> jax.Array:
         return straightened.near(theta, row, consts)(moved)
 
     def term(moved: jax.Array, row: Sequence[Array], w: jax.Array) -> jax.Array:
@@ -96,7 +96,7 @@ def _score_jumps(
     def total(moved: jax.Array) -> jax.Array:
         return jax.vmap(term, (None, 0, 0))(moved, *sample).sum()
 
-    def all_terms(moved: jax.Array) -> jax.Array:
+    def all_terms(moved: Array) -> jax.Array:
         return jax.vmap(terms, (None, 0), axis_size=len(sample.weights))(moved, sample.data)
 
     # Where the kinks hold all the information, only the scores know the scale.
@@ -151,7 +151,7 @@ def _score_jumps(
     return Jumps(jnp.abs(shares) > _MATERIAL, centred)
 
 
-def missed_jumps(problem: Problem, information: Array, on_kink: Any) -> Array:
+def missed_jumps(problem: Problem, information: Array, on_kink: Flag | bool) -> Array:
     """Returns which scores have jumps that the Hessian misses on average.
 
     A point that is `on_kink` needs more than an absence of evidence: that kink must be a bend, or

@@ -8,7 +8,7 @@ import numpy as np
 from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
-from fisherjax.core.runtime.arrays import Array, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, Flag, is_traced, nan_unless
 from fisherjax.errors import FisherError
 
 EXAMPLE_ROWS = 16
@@ -30,9 +30,9 @@ class Evidence(NamedTuple):
     flags: Flags
     scores: Array | None
     examples: Examples | None
-    checked: Any
+    checked: Flag | bool
     most_rows: int | None
-    on_kink: Any
+    on_kink: Flag | bool
     is_direct: bool  # whether no transformation is involved
 
 
@@ -42,12 +42,12 @@ class Verdict(NamedTuple):
     matrix: Any  # with zeros for the parameters that cancel out
     information: Array  # its diagonal, for an average observation
     cancelled: Array
-    sound: Any  # whether the derivatives are finite, and are those of the function
+    sound: Flag  # whether the derivatives are finite, and are those of the function
     jumps: Array  # which scores have jumps that a Hessian misses
     error: FisherError | None = None  # in a direct call, that of the first check that failed
 
     @property
-    def ok(self) -> Any:
+    def ok(self) -> Flag:
         return self.sound & ~self.jumps.any()
 
     def refusing(self, error: FisherError) -> "Verdict":

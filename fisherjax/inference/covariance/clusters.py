@@ -1,6 +1,6 @@
 """The covariance for rows that depend on each other within groups."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -80,9 +80,9 @@ def _meat(sums: "_Sums") -> Array:
 class _Sums(NamedTuple):
     """For each of `_subsets` of the ways of clustering."""
 
-    scores: list[Any]  # of each group
+    scores: Sequence[Array]  # of each group
     counts: list[Any]  # of groups
-    squares: Any  # of each row's score
+    squares: Array  # of each row's score
 
 
 def _subsets(ways: Sequence[Any]) -> list[tuple[Any, ...]]:
@@ -106,10 +106,10 @@ class _GroupTotals:
     """The sums of scores in groups that are met as a stream goes by."""
 
     def __init__(self, p: int) -> None:
-        self.places: dict[Any, int] = {}
+        self.places: dict[tuple[Hashable, ...], int] = {}
         self.sums = np.zeros((0, p))
 
-    def add(self, keys: Sequence[Any], sums: np.ndarray) -> None:
+    def add(self, keys: Sequence[tuple[Hashable, ...]], sums: np.ndarray) -> None:
         index = [self.places.setdefault(key, len(self.places)) for key in keys]
         if len(self.places) > len(self.sums):
             self.sums = np.pad(self.sums, ((0, len(self.places) * 3 // 2 - len(self.sums)), (0, 0)))
@@ -120,7 +120,7 @@ def _streamed_sums(problem: Problem) -> _Sums:
     """Returns the sums of groups that may span blocks and processes, in memory for each group."""
     p = problem.theta.size
 
-    def consume(blocks: Iterator[Block]) -> tuple[list[_GroupTotals], Any]:
+    def consume(blocks: Iterator[Block]) -> tuple[list[_GroupTotals], np.ndarray]:
         totals, squares = list[_GroupTotals](), np.zeros(p)
         for block in blocks:
             part = problem.on(problem.rows.of_block(block))

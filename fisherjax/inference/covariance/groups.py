@@ -1,6 +1,6 @@
 """Cluster ids of any type as integer codes, and the sums of the scores in each group."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -28,7 +28,7 @@ def read_groups(ids: Any, kept: Array) -> Groups:
 def coded(labels: Array) -> Groups:
     if is_traced(labels) or labels.dtype.kind not in "OUST":
         return _coded(labels)
-    known: dict[Any, int] = {}  # faster than sorting text, and it may be of mixed types
+    known: dict[Hashable, int] = {}  # faster than sorting text, and it may be of mixed types
     codes = np.array([known.setdefault(label, len(known)) for label in labels.tolist()])
     return codes, len(known)
 
@@ -53,7 +53,7 @@ def occupied(groups: Groups, kept: Array) -> Any:
     return (np.bincount(codes[kept]) > 0).sum()
 
 
-def group_scores(problem: Problem, groups: list[Groups]) -> tuple[list[Any], Any]:
+def group_scores(problem: Problem, groups: list[Groups]) -> tuple[list[Any], Array]:
     """Returns for each grouping its (groups, p) sums of scores, and the (p,) sum of all squares."""
     sizes, p = tuple(size for _, size in groups), problem.theta.size
     require_room(sum(sizes), p, problem.theta.dtype, 3, "Use fewer groups or parameters.")

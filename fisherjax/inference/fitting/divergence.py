@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def moves_along(J: Array, directions: Array, variances: Array) -> Array:
     return ((J @ directions.mT) ** 2).sum(axis=-1) > _SETTLED**2 * variances
 
 
-def without_directions(matrix: Array, directions: Array) -> Any:
+def without_directions(matrix: Array, directions: Array) -> Array:
     """Returns the information that is 0 along the `directions`, and `matrix` at fixed pivots."""
     xp, lengths = namespace((matrix, directions)), diagonal(directions)
     identity = np.eye(matrix.shape[-1], dtype=matrix.dtype)

@@ -1,7 +1,6 @@
 """Derivatives of an estimate in the data and the hyperparameters, without its iterations."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 from fisherjax.core.linalg.inverse import invert
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.outcome import Outcome, Status
-from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, replaced
+from fisherjax.core.runtime.arrays import Array, Flag, PyTree, is_traced, replaced
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.tracing.reversal import moves
@@ -29,7 +28,7 @@ def differentiable(task: Task, found: Outcome) -> tuple[Array, Array, Array]:
         free, around = ~box.touches(theta), box
         inverse = invert(jnp.where(free & free[:, None], objective(theta).matrix, 0)).generalised
 
-        def step(objective: Sum, box: Box, _: Any) -> jax.Array:
+        def step(objective: Sum, box: Box, _: Flag) -> jax.Array:
             held = around.landed(theta, box)
             # At a kink, the gradient may not depend on the data at all.
             anything = sum(
@@ -59,14 +58,14 @@ def _like(rule: Callable[..., Callable[..., PyTree]], value: PyTree, arguments: 
     leaves, tree = jax.tree.flatten(arguments)
     traced = [i for i, leaf in enumerate(leaves) if is_traced(leaf)]
 
-    def rebuilt(changed: dict[int, Any]) -> PyTree:
+    def rebuilt(changed: dict[int, jax.Array]) -> PyTree:
         return jax.tree.unflatten(tree, replaced(leaves, changed, changed.values()))
 
     @jax.custom_jvp
-    def known(value: PyTree, *_: Any) -> PyTree:
+    def known(value: PyTree, *_: jax.Array) -> PyTree:
         return value
 
-    def jvp(primals: Any, tangents: Any) -> tuple[PyTree, PyTree]:
+    def jvp(primals: Sequence[PyTree], tangents: Sequence[PyTree]) -> tuple[PyTree, PyTree]:
         result, at = known(*primals), dict(zip(traced, primals[1:], strict=True))
         steps = {i: t for i, t in zip(traced, tangents[1:], strict=True) if moves(t)}
         f = rule(result, rebuilt(at))

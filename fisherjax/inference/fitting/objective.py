@@ -20,7 +20,7 @@ from fisherjax.core.engine.rows import Rows
 from fisherjax.core.engine.values import Values
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.optimise.objective import Expansion, Knots, Value
-from fisherjax.core.runtime.arrays import Array, host_or_traced, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, host_or_traced, is_traced
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.switches import may_bend
 
@@ -88,7 +88,7 @@ class Sum:
     terms: list[Term]  # of the data, and of any prior
 
     def __call__(self, theta: Array) -> Any:
-        def add(a: Any, b: Any) -> Any:
+        def add(a: PyTree, b: PyTree) -> PyTree:
             return jax.tree.map(lambda u, v: u + v, a, b)
 
         return reduce(add, (each(theta) for each in self.terms))

@@ -10,17 +10,17 @@ from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.data import first_rows
 from fisherjax.core.inputs.hashing import differ, fingerprint, pairing
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace, on_host
+from fisherjax.core.runtime.arrays import Array, Scalar, frozen, is_traced, namespace, on_host
 from fisherjax.core.tracing.primitives import ELEMENTWISE
 
 _NARROW = 8  # columns of an array of responses that count as responses of their own
 
 
-def fingerprint_of(problem: Problem) -> Any:
+def fingerprint_of(problem: Problem) -> Array:
     """Returns the two sums of `hashing.fingerprint` for each response that the model reads."""
     count, weights = len(problem.likelihood.responses), frozen(problem.rows.weights)
 
-    def sums(leaves: Sequence[Array], weights: Any, first: int) -> Any:
+    def sums(leaves: Sequence[Array], weights: Array | None, first: int) -> Array:
         found = [fingerprint(column, weights, first) for column in _columns(leaves[:count])]
         return namespace(found).stack(found or [np.zeros(2)])
 
@@ -57,7 +57,7 @@ def _columns(leaves: Sequence[Array]) -> list[Array]:
     return [column for leaf in leaves if leaf.size for column in split(leaf)]
 
 
-def are_among(some: Array, others: Array, count: Any) -> tuple[Any, Any]:
+def are_among(some: Array, others: Array, count: Scalar) -> tuple[Array, Array]:
     """Whether each of `some` fingerprints is among the `others`: in any order, and in order."""
     xp = namespace((some, others, count))
     count = xp.asarray(count)[..., None, None, None]
@@ -103,7 +103,7 @@ def are_paired_alike(full: Problem, restricted: Problem) -> bool:
 def _pairings(problem: Problem) -> np.ndarray:
     count = len(problem.likelihood.responses)
 
-    def sums(leaves: Sequence[Any], weights: Any, _: int) -> np.ndarray:
+    def sums(leaves: Sequence[Array], weights: Array | None, _: int) -> np.ndarray:
         responses: Any = _columns(leaves[:count])
         covariates = (column for leaf in leaves[count:] for column in leaf.reshape(len(leaf), -1).T)
         pairs = [responses, *([*responses, column] for column in covariates)]

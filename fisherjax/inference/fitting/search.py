@@ -14,7 +14,7 @@ from fisherjax.core.optimise.limits import Limit, limit_of
 from fisherjax.core.optimise.minimise import Watch, minimise
 from fisherjax.core.optimise.objective import Effort, Expansion, Objective
 from fisherjax.core.optimise.outcome import Outcome, Status
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.arrays import Array, Flag, frozen, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.compiling import jit, jit_if_traced
 from fisherjax.core.runtime.control import each, when
 from fisherjax.core.runtime.progress import progress_line
@@ -48,7 +48,7 @@ class Search(NamedTuple):
     objective: Objective
     box: Box  # it also holds the parameters that cancel out
     effort: Effort
-    cancelled: Any  # which those are
+    cancelled: Array  # which those are
     is_direct: bool  # whether no transformation is involved
     found: Outcome
     limit: Limit | None = None  # at which `found` levels off
@@ -188,7 +188,7 @@ def _cancelled(
 
 
 @jit_if_traced()
-def _is_level(evaluate: Any, start: Array, absent: Array, box: Box) -> Any:
+def _is_level(evaluate: Any, start: Array, absent: Array, box: Box) -> Flag:
     """Whether the `absent` parameters have no effect at ordinary values either.
 
     Far out on a logit, a score is rounding error too.

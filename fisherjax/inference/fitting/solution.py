@@ -10,7 +10,7 @@ from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Objective
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status
 from fisherjax.core.optimise.step import resolution
-from fisherjax.core.runtime.arrays import Array, frozen, inside_jit, is_traced, nan_unless
+from fisherjax.core.runtime.arrays import Array, Flag, frozen, inside_jit, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit_if_traced
 from fisherjax.core.runtime.control import when
 from fisherjax.core.verify.checks import verify
@@ -41,7 +41,7 @@ class Solution:
     value: Any  # minus the log-likelihood and the log-prior
     curvature: Array  # from which the rank is read
     observed: Array  # with the prior; NaN if it is refused
-    ok: Any
+    ok: Flag
     refusal: DerivativeError | None  # of the observed information, in a direct call
     divergence: Divergence | None
     notes: tuple[str, ...]
@@ -120,7 +120,7 @@ def solve(task: Task, starts: Array, progress: bool | None) -> Solution:
     )
 
 
-def _rounded_kinks(task: Task, run: Search, found: Outcome, lost: Array) -> Any:
+def _rounded_kinks(task: Task, run: Search, found: Outcome, lost: Array) -> Flag:
     if task.no_hessian or not bends_residuals(task.problem.likelihood):
         return np.False_
     scores = Sum([expansion(task.problem.constant(), 1)])
@@ -129,6 +129,6 @@ def _rounded_kinks(task: Task, run: Search, found: Outcome, lost: Array) -> Any:
 
 
 @jit_if_traced()
-def _scores_if(refused: Any, first: Any, theta: Array, curvature: Array) -> Array:
+def _scores_if(refused: Flag, first: Any, theta: Array, curvature: Array) -> Array:
     identity = np.eye(len(theta), dtype=theta.dtype)
     return when(refused, lambda: first(theta).matrix if first else identity, curvature)

@@ -1,6 +1,6 @@
 """The arguments of a fit, checked and bound together."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -34,8 +34,8 @@ class Task:
 
     model: Model
     given: Given
-    weights: Any  # of both kinds together, or None
-    sampling: Any  # the sampling weights alone, or None
+    weights: Array | None  # of both kinds together, or None
+    sampling: Array | None  # the sampling weights alone, or None
     log_prior: Callable[..., Any] | None
     bounds: Box  # of all parameters
     max_steps: int
@@ -51,7 +51,7 @@ class Task:
         return bind_given(self.model, self.given, self.weights)
 
     @cached_property
-    def fingerprint(self) -> Any:
+    def fingerprint(self) -> Array:
         """Of the responses and the weights."""
         return fingerprint_of(self._bound)
 
@@ -140,7 +140,7 @@ class Task:
         subset = Subset(self.subset.whole, np.ones(len(whole), bool), whole)
         return replace(self, given=replace(self.given, theta=whole, layout=subset))
 
-    def starts(self, others: Any) -> Array:
+    def starts(self, others: Iterable[PyTree] | None) -> Array:
         """Returns the task's start and the `others`, shaped (starts, free parameters)."""
         if isinstance(others, Mapping | Number):
             raise ParameterError("starts must be a list of further starts, each shaped like start.")
@@ -166,8 +166,8 @@ def read_task(
     model: Model,
     start: PyTree,
     inputs: dict[str, PyTree],
-    bounds: Any,
-    fixed: Any,
+    bounds: Mapping[str, PyTree] | None,
+    fixed: Mapping[str, PyTree] | None,
     prior: Callable[..., Any] | None,
     max_steps: int,
     dtype: DTypeLike | None,
@@ -198,7 +198,7 @@ def read_task(
     return Task(model, given, weights, sampling, prior, box, int(max_steps), inputs)
 
 
-def _read_bounds(bounds: Any, names: tuple[str, ...], dtype: np.dtype) -> Box:
+def _read_bounds(bounds: Mapping[str, PyTree], names: tuple[str, ...], dtype: np.dtype) -> Box:
     if not isinstance(bounds, Mapping) or not all(
         isinstance(pair, tuple | list | np.ndarray | jnp.ndarray)
         and len(pair) == 2

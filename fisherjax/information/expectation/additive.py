@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -15,8 +15,8 @@ from fisherjax.models.noise import Correlated, Noise, Uncorrelated
 
 
 class _Outputs(NamedTuple):
-    mean: Any
-    noise: list[Any]  # any covariance that is a function, and then what whitens the noise
+    mean: PyTree
+    noise: list[PyTree]  # any covariance that is a function, and then what whitens the noise
 
 
 @dataclass(frozen=True)

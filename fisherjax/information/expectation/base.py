@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +121,7 @@ class Expectation(ABC):
         """Returns a function from a key to the responses of `n` rows, or of a joint model."""
         given, data = self.given, self.given.data
 
-        def one(key: jax.Array, *row: Any) -> PyTree:
+        def one(key: jax.Array, *row: jax.Array) -> PyTree:
             return self.model.draw(key, given.params, *data.arguments(row)[1:])
 
         types = seen_types(partial(one, jax.random.key(0)), given.row_types, given.theta.dtype)

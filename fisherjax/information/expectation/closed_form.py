@@ -138,7 +138,7 @@ class GaussianPass(SeamPass):
         return _over_rows(root, len(jacobian), linear[_WHITENING].value, jacobian)
 
 
-def _over_rows(f: Callable[..., Any], n: int, *arguments: Any) -> jax.Array:
+def _over_rows(f: Callable[..., jax.Array], n: int, *arguments: Any) -> jax.Array:
     """Returns `f` of each row. An argument with one row serves all `n`, and is factored once."""
     axes = [0 if len(value) > 1 else None for value in arguments]
     return jax.vmap(f, axes, axis_size=n)(*(v if len(v) > 1 else v[0] for v in arguments))

@@ -74,18 +74,18 @@ def tested(program: Program, known: Sequence[Var], values: list[Any], point: Poi
 class RowInformation(NamedTuple):
     """The information of each row is Jᵀ F J. F is block diagonal, or None for the identity."""
 
-    J: Any  # (rows, values, p)
-    F: Any  # (rows, blocks, size, size)
-    refused: Any
-    doubtful: Any = False
+    J: jax.Array  # (rows, values, p)
+    F: jax.Array | None  # (rows, blocks, size, size)
+    refused: jax.Array
+    doubtful: jax.Array | bool = False
 
 
 class Middle(NamedTuple):
     """The F of Jᵀ F J in a chunk of rows, for a J that is only ever applied."""
 
     columns: Callable[[list[jax.Array]], jax.Array]  # from tangents on the seam to (rows, values)
-    F: Any  # (rows, blocks, size, size), or None for the identity
-    refused: Any
+    F: jax.Array | None  # (rows, blocks, size, size), or None for the identity
+    refused: jax.Array
 
     def weighted(self, weights: jax.Array) -> jax.Array:
         w = weights.reshape(len(weights), -1, 1, 1)
@@ -182,7 +182,7 @@ class SeamPass(Information):
         return Factor(jacobian[..., :m], jacobian[..., m:])
 
     def _linear(
-        self, shared: Shared, etas: list[Any], row: Sequence[Array], per_row: bool
+        self, shared: Shared, etas: list[jax.Array], row: Sequence[Array], per_row: bool
     ) -> list[Linear | None]:
         cut, seam = self.cut, self.seam
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import Curvature, columns, panels, products
-from fisherjax.core.engine.cuts.cut import Cut, Shared
+from fisherjax.core.engine.cuts.cut import Cut, Shared, Values
 from fisherjax.core.engine.cuts.sizes import ChunkShape
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.tracing.modes import Modes, over_basis
@@ -19,7 +19,7 @@ class Local(NamedTuple):
     """A chunk, with its predictors computed."""
 
     shared: Shared
-    data: list[jax.Array]
+    data: Values
     etas: list[jax.Array]
     weights: jax.Array
 
@@ -36,7 +36,7 @@ def outer_products(cut: Cut, modes: Modes, local: Local, bordered: bool) -> Curv
     shared, data, etas, weights = local
     at, n = cut.direct_values(shared), len(weights)
 
-    def gradient(eta: list[jax.Array], row: list[jax.Array]) -> PyTree:
+    def gradient(eta: list[jax.Array], row: Values) -> PyTree:
         return modes.gradient(lambda v: cut.after(v[0], v[1], shared, row))((eta, at))
 
     if cut.likelihood.value.shape:  # a joint model: one row of many contributions
@@ -75,7 +75,7 @@ def minus_hessians(
     n, m, d = len(weights), total_size(cut.etas), total_size(cut.direct)
     at = (etas, cut.direct_values(shared))
 
-    def loss(at: PyTree, row: list[jax.Array], w: jax.Array) -> jax.Array:
+    def loss(at: PyTree, row: Values, w: jax.Array) -> jax.Array:
         return -jnp.sum(w * cut.after(at[0], at[1], shared, row))
 
     def over_rows(f: Callable[..., PyTree], at: PyTree) -> PyTree:

@@ -9,24 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.cuts.taps import Predictor, find_taps, rearranged, total_work
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Op, Program, Var, split_like, total_size
 
-type Values = Sequence[jax.Array]
+type Values = Sequence[Array]
 
 
 class Shared(NamedTuple):
     """What is computed once and serves every row."""
 
     theta: jax.Array
-    consts: list[jax.Array]
+    consts: Values
     held: list[jax.Array]  # values without a derivative
     tapped: list[jax.Array]
     slots: list[jax.Array]  # for each entry of `tapped`, its row in the assembled matrix
 
     @property
-    def rest(self) -> list[jax.Array]:
+    def rest(self) -> Values:
         """The values of `Cut.rest`, up to the row."""
         return [self.theta, *self.consts, *self.held]
 
@@ -70,7 +71,7 @@ class Cut:
         """Returns the tapped values, as one vector."""
         return jnp.concatenate([value.ravel() for value in self._before(theta, *consts)])
 
-    def share(self, theta: jax.Array, consts: list[jax.Array]) -> Shared:
+    def share(self, theta: jax.Array, consts: Values) -> Shared:
         held = self._held(theta, *consts)
         if self.chained:
             slots = jnp.arange(self.size)
@@ -88,7 +89,7 @@ class Cut:
     def direct_values(self, shared: Shared) -> list[jax.Array]:
         return self._select(shared.tapped, self.direct)
 
-    def _select(self, values: Values, variables: Sequence[Var]) -> list[jax.Array]:
+    def _select(self, values: list[jax.Array], variables: Sequence[Var]) -> list[jax.Array]:
         return [values[self.tapped.index(var)] for var in variables]
 
     def dense_slots(self, shared: Shared) -> jax.Array:
@@ -148,7 +149,7 @@ class Cut:
         slots = [self._look_up(op, shared, compute(op.inputs[1:])) for op in self.lookups]
         return etas, DesignMatrix(dense, jnp.hstack(columns), jnp.concatenate(slots))
 
-    def _look_up(self, op: Op, shared: Shared, indices: Values) -> jax.Array:
+    def _look_up(self, op: Op, shared: Shared, indices: Sequence[jax.Array]) -> jax.Array:
         """Returns the slots of the entries that `op` reads. A filled one has no tangent or slot."""
         (table,), (slots,) = (self._select(v, op.inputs[:1]) for v in (shared.tapped, shared.slots))
         numbers = (slots + 1).astype(table.dtype)

@@ -57,7 +57,7 @@ class Head:
         """Returns the log-likelihood, and its flattened gradient in each of the varying inputs."""
         varying, fixed = list(inputs[: self.varying_count]), inputs[self.varying_count :]
 
-        def twice(varying: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        def twice(varying: Values) -> tuple[jax.Array, jax.Array]:
             return (value := self.log([*varying, *fixed], y)), value
 
         def slope(i: int) -> jax.Array:

@@ -22,13 +22,13 @@ def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
-def used_inputs(jaxpr: Any) -> list[bool]:
+def used_inputs(jaxpr: Jaxpr) -> list[bool]:
     """Returns for each input whether an equation reads it."""
     used = {id(var) for eqn in jaxpr.eqns for var in eqn.invars}
     return [id(var) in used for var in jaxpr.invars]
 
 
-def nested(value: object) -> Iterator[Any]:
+def nested(value: object) -> Iterator[Jaxpr]:
     """Yields the jaxprs in the parameters of an equation."""
     if isinstance(opened(value)[0], Jaxpr):
         yield opened(value)[0]
@@ -50,7 +50,7 @@ def jax_function(eqn: JaxprEqn) -> str | None:
     return name.lstrip("_") if is_mathematics(file) and not has_own_rule else None
 
 
-def loop_bodies(jaxpr: Any) -> Iterator[Any]:
+def loop_bodies(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     """Yields the bodies of its control flow, apart from what is inside a `jit`."""
     for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive.name != "jit"):
         for body in nested(eqn.params):
@@ -59,7 +59,7 @@ def loop_bodies(jaxpr: Any) -> Iterator[Any]:
             yield from loop_bodies(body)
 
 
-def has_foreign_rules(jaxpr: Any) -> bool:
+def has_foreign_rules(jaxpr: Jaxpr) -> bool:
     """Whether some derivative comes from Python code that the jaxpr does not show."""
     return any(map(is_foreign, jaxpr.eqns))
 
@@ -70,7 +70,7 @@ def is_foreign(eqn: JaxprEqn) -> bool:
     return any(map(has_foreign_rules, nested(eqn.params)))
 
 
-def largest_value(jaxpr: Any) -> int:
+def largest_value(jaxpr: Jaxpr) -> int:
     """Returns the most numbers in a value that is computed."""
     sizes = [getattr(var.aval, "size", 0) for eqn in jaxpr.eqns for var in eqn.outvars]
     inner = (largest_value(body) for eqn in jaxpr.eqns for body in nested(eqn.params))

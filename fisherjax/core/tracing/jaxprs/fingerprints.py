@@ -1,7 +1,7 @@
 """Keys for compiled code. A printed jaxpr would not do: it rounds and elides constants."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,10 +13,10 @@ from jax.extend.core import Jaxpr, Literal
 from fisherjax.core.runtime.internals import RULE_THUNK, Tracer, rule_key
 from fisherjax.core.tracing.jaxprs.equations import opened
 
-_STRUCTURES: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_STRUCTURES: WeakKeyDictionary[Jaxpr, Hashable] = WeakKeyDictionary()
 
 
-def fingerprint(value: Any) -> Any:
+def fingerprint(value: Any) -> Hashable:
     """Returns a hashable value that two parameters of equations share only if they act alike."""
     if isinstance(opened(value)[0], Jaxpr):
         jaxpr, consts = opened(value)
@@ -44,7 +44,7 @@ def fingerprint(value: Any) -> Any:
     return value
 
 
-def literal_key(literal: Any) -> Any:
+def literal_key(literal: Any) -> tuple[np.dtype, Hashable]:
     return literal.aval.dtype, fingerprint(literal.val)
 
 
@@ -61,7 +61,7 @@ def float_literals(jaxpr: Any) -> dict[Any, Any]:
     }
 
 
-def structure(jaxpr: Any, blanks: Iterable[Any] = ()) -> Any:
+def structure(jaxpr: Any, blanks: Iterable[Any] = ()) -> Hashable:
     """Returns the fingerprint of a jaxpr, with its literals and nested constants but not its own.
 
     The literals whose keys are among the `blanks` count only by their place there.
@@ -70,7 +70,7 @@ def structure(jaxpr: Any, blanks: Iterable[Any] = ()) -> Any:
     types = tuple((var.aval.shape, var.aval.dtype) for var in number)
     places = {key: (key[0], i) for i, key in enumerate(blanks)}
 
-    def refer(atom: Any) -> Any:
+    def refer(atom: Any) -> Hashable:
         return places.get(key := literal_key(atom), key) if type(atom) is Literal else number[atom]
 
     eqns = []

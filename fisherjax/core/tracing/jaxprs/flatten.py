@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
+from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.runtime.internals import BODIES, CALLS, RULED_BODY, callers
 from fisherjax.core.runtime.precision import retyped
 from fisherjax.core.tracing.jaxprs.equations import is_foreign, jax_function, nested, opened
@@ -23,13 +24,13 @@ _WRITES = ("new_ref", "ref", "swap", "addupdate")  # a `Program` knows data flow
 _DTYPES = ("new_dtype", "dtype", "preferred_element_type", "out_dtype")
 
 
-def flatten(closed: Any, dtype: np.dtype, *, hoist: Iterable[Any] | None = None) -> Program:
+def flatten(closed: Any, dtype: np.dtype, *, hoist: Iterable[Hashable] | None = None) -> Program:
     """Returns the program, with calls inlined, repeats merged and every float of type `dtype`.
 
     With `hoist`, its constants and then the `float_literals` of these keys become its last inputs.
     """
-    ops: dict[Any, Op] = {}
-    literals: dict[Any, Var] = {}
+    ops: dict[Hashable, Op] = {}
+    literals: dict[Hashable, Var] = {}
     hoisted = {key: Var((), dtype) for key in hoist or ()}
 
     def new(aval: Any, value: Any = None) -> Var:
@@ -79,7 +80,7 @@ def flatten(closed: Any, dtype: np.dtype, *, hoist: Iterable[Any] | None = None)
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
-    def constants(jaxpr: Any, values: Sequence[Any]) -> list[Var]:
+    def constants(jaxpr: Jaxpr, values: Sequence[Array | None]) -> list[Var]:
         return [new(var.aval, value) for var, value in zip(jaxpr.constvars, values, strict=True)]
 
     outermost, values = opened(closed)
@@ -127,7 +128,7 @@ def _op(eqn: JaxprEqn, inputs: tuple[Var, ...], outputs: tuple[Var, ...], dtype:
 
 def _bind(
     eqn: Any, params: dict[str, Any], rigid: bool, outputs: Sequence[Var], *args: Any
-) -> list[Any]:
+) -> list[jax.Array]:
     if rigid:
         args = tuple(cast(arg, var.aval.dtype) for arg, var in zip(args, eqn.invars, strict=True))
     result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
@@ -176,7 +177,7 @@ def rewrite_bodies(
         program = rewrite(program, operands, carries)
         added.update(*(inner.names for inner in program.ops))
 
-        def body(*args: Any) -> list[Any]:
+        def body(*args: jax.Array) -> list[jax.Array]:
             return [cast(r, v.aval.dtype) for r, v in zip(program(*args), outvars, strict=True)]
 
         return jax.make_jaxpr(body)(*(var.aval for var in invars))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from fisherjax.core.runtime.internals import SOURCE, callers
 from fisherjax.core.tracing.jaxprs.equations import nested
@@ -23,7 +23,7 @@ def with_hidden_bands(op: Op) -> Op:
     return op
 
 
-def _holds_band(jaxpr: Any) -> bool:
+def _holds_band(jaxpr: Jaxpr) -> bool:
     """Whether it compares a size, or its user compares a float with a tolerance or exactly."""
     sizes = {var for eqn in jaxpr.eqns if eqn.primitive.name in SIZES for var in eqn.outvars}
 
@@ -42,7 +42,7 @@ def _holds_band(jaxpr: Any) -> bool:
     return any(map(is_band, jaxpr.eqns))
 
 
-def _is_from_solver(eqn: Any) -> bool:
+def _is_from_solver(eqn: JaxprEqn) -> bool:
     """Whether `eqn` is a library's own control of its steps, and not a part of the model."""
     author = next((file.parts for _, file in callers(eqn) if SOURCE.name not in file.parts), ())
     return not _SOLVERS.isdisjoint(author[-4:-1])

@@ -234,7 +234,7 @@ class _Writer:
     def _hold_as(self, result: Var, raw: Var, mask: Mask) -> None:
         self.ops.append(Op("hold", lambda *v: [_held(*v)], (raw, _as_var(mask)), (result,)))
 
-    def _entrywise(self, name: str, f: Callable[..., Any], *inputs: Var) -> Var:
+    def _entrywise(self, name: str, f: Callable[..., jax.Array], *inputs: Var) -> Var:
         shape = np.broadcast_shapes(*(var.shape for var in inputs))
         result = Var(shape, np.dtype(bool) if name == "pinned" else inputs[0].dtype)
         self.ops.append(Op(name, lambda *values: [f(*values)], inputs, (result,)))

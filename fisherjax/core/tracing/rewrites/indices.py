@@ -127,7 +127,7 @@ def _checks_inside(op: Op, tainted: set[Var], dtype: np.dtype, needs: Conditions
     return ops
 
 
-def _frozen(program: Program, *values: Any) -> list[jax.Array]:
+def _frozen(program: Program, *values: jax.Array) -> list[jax.Array]:
     return program(*jax.lax.stop_gradient(values))
 
 

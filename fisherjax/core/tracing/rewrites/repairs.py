@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +127,7 @@ def _without_overflow(program: Program, convert: Op) -> Op:
     made = {op.outputs[0] for op in ops}
     inputs = tuple(dict.fromkeys(var for op in ops for var in op.inputs if var not in made))
 
-    def run(*values: Any) -> list[jax.Array]:
+    def run(*values: jax.Array) -> list[jax.Array]:
         env = {var: convert.run(value)[0] for var, value in zip(inputs, values, strict=True)}
         for op in ops:
             env[op.outputs[0]] = _ARITHMETIC[op.name](*(env[var] for var in op.inputs), op.params)
@@ -136,7 +136,7 @@ def _without_overflow(program: Program, convert: Op) -> Op:
     return Op("arithmetic", run, inputs, convert.outputs)
 
 
-def _confined(domain: Range, together: bool, value: Any) -> list[jax.Array]:
+def _confined(domain: Range, together: bool, value: jax.Array) -> list[jax.Array]:
     """Returns NaN outside the domain. With `together`, a whole last axis fails at once."""
     tested = value.min(axis=-1, keepdims=True) if together else value
     return [nan_outside(domain, tested, value)]
@@ -153,7 +153,7 @@ def _times_log_complement(program: Program, op: Op, active: set[Var], rows: set[
     return None
 
 
-def _without_pole(name: str, count: Any, p: Any) -> list[jax.Array]:
+def _without_pole(name: str, count: jax.Array, p: jax.Array) -> list[jax.Array]:
     """Returns count · log p, which for a count of 0 has no slope even if p is rounded to 0 or 1.
 
     Beyond that pole it is NaN, where JAX's 0 would reward a negative mean.
@@ -169,12 +169,12 @@ def _is_square(op: Op) -> bool:
     return op.name == "square" or (op.name == "integer_pow" and op.params["y"] == 2)
 
 
-def _modulus_squared(z: Any) -> list[jax.Array]:
+def _modulus_squared(z: jax.Array) -> list[jax.Array]:
     """Returns `abs(z)**2`, which is smooth at 0 though `abs` is not."""
     return [z.real**2 + z.imag**2 if jnp.iscomplexobj(z) else z * z]
 
 
-def _extreme(larger: bool, a: Any, b: Any) -> list[jax.Array]:
+def _extreme(larger: bool, a: jax.Array, b: jax.Array) -> list[jax.Array]:
     """Returns `max` or `min`, with the slope at a tie that it has if `a` is just above `b`.
 
     JAX averages the two sides instead, which is wrong for smooth functions that are written in

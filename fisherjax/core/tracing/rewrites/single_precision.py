@@ -6,7 +6,6 @@ A float32 0.7 equals the number 0.7 there. Once it is widened, it is less.
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +77,7 @@ def decide_narrowly(program: Program, columns: Widths, others: set[Var]) -> tupl
     return replace(program, ops=tuple(ops)), narrow
 
 
-def _round(dtype: np.dtype, value: Any) -> list[jax.Array]:
+def _round(dtype: np.dtype, value: jax.Array) -> list[jax.Array]:
     """Returns `value` rounded to `dtype`. XLA may drop a conversion there and back."""
     info = jnp.finfo(dtype)
     return [jax.lax.reduce_precision(value, info.nexp, info.nmant)]

@@ -8,12 +8,12 @@ may have no derivative, and is left as it is.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.primitives import COMPARISONS, ELEMENTWISE, LOGIC
 from fisherjax.core.tracing.program import Op, Program, Var
@@ -170,7 +170,7 @@ _zero.defjvps(lambda tangent, *_: tangent)
 def _derivatives(f: Function, values: Array) -> tuple[Array, Array, Array]:
     """Returns the first three derivatives of `f`, entry by entry."""
 
-    def with_slope(g: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    def with_slope(g: Callable[[Array], PyTree]) -> Callable[[Array], PyTree]:
         return lambda v: jax.jvp(g, (v,), (jnp.ones_like(v),))
 
     _, ((f1, f2), (_, f3)) = with_slope(with_slope(with_slope(f)))(values)

@@ -4,12 +4,10 @@ A robust covariance, a cluster id and a weight all take a contribution for one r
 Each function returns whether that holds, or in a direct call raises if it does not.
 """
 
-from typing import Any
-
 import numpy as np
 
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.runtime.arrays import Array, frozen, host_or_traced, is_traced, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, frozen, host_or_traced, is_traced, namespace
 from fisherjax.core.verify.joint.sensitivity import (
     Sensitivity,
     Site,
@@ -29,7 +27,7 @@ _OWN, _IN_ORDER = 0.1, 0.75  # the share of the largest response at a row's own 
 _OFF_ZERO = 1e-2  # for a coefficient of exactly 0, at which a covariate has no effect to see
 
 
-def require_whole_parts(problem: Problem, labels: Array | None = None) -> Any:
+def require_whole_parts(problem: Problem, labels: Array | None = None) -> Flag:
     """Returns whether no row pushes the terms of other `labels`, or other terms, one way."""
     if not (joint := joint_view(problem)) or not (sites := predictors(joint.likelihood)):
         return np.True_
@@ -45,7 +43,7 @@ def require_whole_parts(problem: Problem, labels: Array | None = None) -> Any:
     )
 
 
-def require_row_order(problem: Problem, labels: Array, role: str) -> Any:
+def require_row_order(problem: Problem, labels: Array, role: str) -> Flag:
     """Returns whether each row's contribution is in that row's place, or has its label."""
     if not problem.joint or not (sites := reordered_leaves(problem.likelihood)):
         return np.True_
@@ -62,7 +60,7 @@ def require_row_order(problem: Problem, labels: Array, role: str) -> Any:
     )
 
 
-def require_weighable(problem: Problem) -> Any:
+def require_weighable(problem: Problem) -> Flag:
     """Returns whether a weight can act on a row through its contribution alone."""
     if problem.rows.weights is None or not (joint := joint_view(problem)):
         return np.True_
@@ -91,7 +89,7 @@ def _sensitivity(problem: Problem, sites: tuple[Site, ...], labels: Array) -> Se
     return host_or_traced(found)
 
 
-def _is_one_way(found: Sensitivity) -> Any:
+def _is_one_way(found: Sensitivity) -> Flag:
     """Whether the spillovers at some site all have one sign, and are too many for chance."""
     xp = namespace(found)
     # Each trial counts alike, or the few rows in the smallest risk sets would decide.
@@ -105,7 +103,7 @@ def _is_one_way(found: Sensitivity) -> Any:
     return (has_one_sign & is_credible).any()
 
 
-def _require(ok: Any, error: FisherError) -> Any:
+def _require(ok: Flag, error: FisherError) -> Flag:
     if not is_traced(ok) and not ok:
         raise error
     return ok

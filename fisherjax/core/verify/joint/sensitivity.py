@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.inputs.data import scattered
-from fisherjax.core.runtime.arrays import unequal_shares
+from fisherjax.core.runtime.arrays import Array, unequal_shares
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.primitives import COMPARISONS, ELEMENTWISE, LOGIC, LOOKUPS, MOVES
@@ -39,14 +39,14 @@ class Site(NamedTuple):
 class Sensitivity(NamedTuple):
     """Sums of responses, for each site and trial. Those under other labels are *spillovers*."""
 
-    net: Any  # (sites, trials, 2): spillovers beside the row's own term, and the largest one
-    gross: Any  # likewise, of their sizes
-    squares: Any  # likewise
-    earlier: Any  # (sites, trials): the sizes of the spillovers before the row
-    later: Any
-    largest: Any  # response
-    own: Any  # the largest response with the row's label
-    is_invariant: Any  # (sites,): whether changing all rows alike changes nothing
+    net: Array  # (sites, trials, 2): spillovers beside the row's own term, and the largest one
+    gross: Array  # likewise, of their sizes
+    squares: Array  # likewise
+    earlier: Array  # (sites, trials): the sizes of the spillovers before the row
+    later: Array
+    largest: Array  # response
+    own: Array  # the largest response with the row's label
+    is_invariant: Array  # (sites,): whether changing all rows alike changes nothing
 
 
 def _is_long(likelihood: Likelihood, length: int) -> bool:
@@ -110,7 +110,7 @@ def reordered_leaves(likelihood: Likelihood) -> tuple[Site, ...]:
 
 @jit(0, 1, brief=True)
 def sensitivities(
-    likelihood: Likelihood, sites: tuple[Site, ...], inputs: list[Any], labels: Any
+    likelihood: Likelihood, sites: tuple[Site, ...], inputs: list[Array], labels: Array
 ) -> Sensitivity:
     """Returns the central differences of the contributions in single rows of each site, as sums."""
     program, size = _with_changes(likelihood, sites), likelihood.value.size
@@ -172,7 +172,7 @@ def _with_changes(likelihood: Likelihood, sites: tuple[Site, ...]) -> Program:
 
 def _changed(i: int, axis: int, value: Any, site: Any, row: Any, sign: Any) -> list[jax.Array]:
     rows = jnp.moveaxis(value, axis, -1)
-    step: Any = 1
+    step: jax.Array | int = 1
     if value.dtype.kind == "f":
         spread = jnp.nanstd(jnp.where(jnp.isinf(rows), jnp.nan, rows), axis=-1, keepdims=True)
         shares = unequal_shares(spread.size).reshape(spread.shape)

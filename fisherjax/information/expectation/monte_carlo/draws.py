@@ -50,7 +50,7 @@ def draw_once(
     key: jax.Array,
     data: Sequence[Array],
     n: int,
-) -> Any:
+) -> list[jax.Array]:
     keys = jax.random.split(as_key(key), n)
     return jax.vmap(lambda key, row: job.draw(theta, key, [*row, *consts]))(keys, data)
 
@@ -99,7 +99,7 @@ class Simulation(Pass):
             zeros((p, p)), zeros((p, p)), zeros(p), zeros(p), Flags(), jnp.asarray(False)
         )
 
-    def divided(self, leaves: list[Any]) -> tuple[list[Any], list[Any]]:
+    def divided(self, leaves: Sequence[Array]) -> tuple[Sequence[Array], Sequence[Array]]:
         """Returns the leaves of the rows that the log-likelihood reads, and the sampler's."""
         count = len(self.likelihood.data)
         return leaves[:count], leaves[count:]
@@ -114,7 +114,7 @@ class Simulation(Pass):
         refused = sums.flags.refused | sums.moving
         return RowInformation(J, F, refused[None], sums.flags.doubtful[None])
 
-    def draw(self, theta: Array, key: jax.Array, rest: list[Any]) -> list[jax.Array]:
+    def draw(self, theta: Array, key: jax.Array, rest: list[Array]) -> list[jax.Array]:
         """Returns the leaves of y that are read. `rest` holds a row and the constants."""
         sampler, whole = self.sampler, self.whole
         wanted = [sampler.extras[i] for i in whole.read[: len(whole.responses)]]
@@ -125,7 +125,7 @@ class Simulation(Pass):
         return [y.astype(var.dtype) for y, var in zip(ys, whole.responses, strict=True)]
 
     def step(
-        self, arguments: tuple[Arguments, Any], state: SimulatedSums, chunk: Chunk
+        self, arguments: tuple[Arguments, PyTree], state: SimulatedSums, chunk: Chunk
     ) -> SimulatedSums:
         (theta, consts, filler), (own_consts, key) = arguments
         (leaves, given), n, body = chunk.rows, len(chunk.mask), self.likelihood
@@ -144,7 +144,7 @@ class Simulation(Pass):
         axes = [0 if len(value) > 1 else None for value, _ in linear]
         linear = [v if len(v.value) > 1 else jax.tree.map(lambda a: a[0], v) for v in linear]
 
-        def row(linear: list[Linear], own_row: list[Any], index: jax.Array) -> PyTree:
+        def row(linear: list[Linear], own_row: Sequence[Array], index: jax.Array) -> PyTree:
             draw = partial(self.draw, theta, rest=[*own_row, *own_consts])
             return self._row(theta, linear, draw, jax.random.fold_in(as_key(key), index))
 
@@ -197,7 +197,7 @@ class Simulation(Pass):
         return second, fourth, mean, spoiled, moving
 
     def _loses_draws(
-        self, theta: Array, inputs: Any, blocks: Any, S: jax.Array, ys: Any
+        self, theta: Array, inputs: PyTree, blocks: PyTree, S: jax.Array, ys: PyTree
     ) -> jax.Array:
         """Whether some draws, but not all, are impossible 0.1 standard errors away."""
         head = self.head

@@ -36,7 +36,7 @@ def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.
     """Returns 0, with NaN derivatives in the design if fixed draws would give wrong ones."""
     both = whole, sampler
     rows = {label: v for p in both for label, v in zip(p.rows.labels, p.rows.data, strict=True)}
-    named: dict[Any, Any] = rows | {id(v): v for p in both for v in p.consts}
+    named: dict[Any, Array] = rows | {id(v): v for p in both for v in p.consts}
     inputs = list(named.values())
     if not (traced := [i for i, value in enumerate(inputs) if is_traced(value)]):
         return 0
@@ -44,7 +44,7 @@ def unless_followed(job: Simulation, whole: Problem, sampler: Problem, key: jax.
     places = _Places(own, other, len(rows))
 
     @jax.custom_jvp
-    def zero(*_: Any) -> jax.Array:
+    def zero(*_: Array) -> jax.Array:
         return jnp.zeros((), job.dtype)
 
     def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
@@ -69,7 +69,7 @@ def _are_followed(
     n: int,
     theta: Array,
     key: jax.Array,
-    inputs: list[Any],
+    inputs: list[jax.Array],
 ) -> jax.Array:
     """Whether, in a few of the `n` rows, the draws change only as the log-likelihood says."""
     guarded, count = guard(job.whole.program, job.whole.program.inputs), min(n, _ROWS)
@@ -78,11 +78,11 @@ def _are_followed(
         row = [v[i] for v in inputs[: places.columns]] + inputs[places.columns :]
         keys = jax.random.split(jax.random.fold_in(as_key(key), i), (_GROUPS, _DRAWS))
 
-        def draw(at: list[Any]) -> list[jax.Array]:
+        def draw(at: list[jax.Array]) -> list[jax.Array]:
             rest = [replaced(row, moving, at)[j] for j in places.sampler]
             return jax.vmap(jax.vmap(lambda key: job.draw(theta, key, rest)))(keys)
 
-        def loglik(at: list[Any], ys: list[jax.Array]) -> jax.Array:
+        def loglik(at: list[jax.Array], ys: list[jax.Array]) -> jax.Array:
             rest = [replaced(row, moving, at)[j] for j in places.whole]
             return jax.vmap(lambda y: guarded(theta, *y, *rest)[0], axis_size=_DRAWS)(ys).mean()
 

@@ -1,5 +1,6 @@
 """Expected information by Monte Carlo, for a model that has only a sampler."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
@@ -81,7 +82,7 @@ class MonteCarlo(Expectation):
         return self.body.rows.at_hand().beside(self._sampler.constant().rows)
 
     @cached_property
-    def extra(self) -> tuple[list[Any], jax.Array]:
+    def extra(self) -> tuple[Sequence[Array], jax.Array]:
         """The sampler's constants, and the key's bits."""
         return frozen(self._sampler.consts), key_bits(_require_key(self.key))
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from fisherjax.core.engine.cuts.entrywise import Entangled
 from fisherjax.core.engine.cuts.head import Head
@@ -22,7 +23,7 @@ from fisherjax.core.integrate.density import Density
 from fisherjax.core.integrate.lobatto import NODES
 from fisherjax.core.integrate.moments import Moments, integrate, typical
 from fisherjax.core.integrate.supports import Support
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Flag, PyTree
 from fisherjax.core.runtime.control import map_groups
 from fisherjax.core.runtime.precision import widened
 from fisherjax.core.tracing.booleans import inverted
@@ -43,7 +44,7 @@ class Integrand:
 
     seam: Seam
     head: Head
-    structure: Any  # of the support, whose leaves are the last of the seam's values
+    structure: PyTreeDef  # of the support, whose leaves are the last of the seam's values
     entries: tuple[int, ...]
     normalized: bool
     centred: bool = True  # whether a score must have mean zero
@@ -70,7 +71,7 @@ class Integrand:
         nodes = 2 * NODES * self.iterates + sum(v.shape[-1] for v in self.support.atoms)
         return nodes * (self.head.width + self.head.size) + 4 * self.head.size**2
 
-    def moments(self, values: list[Any], live: jax.Array) -> Moments:
+    def moments(self, values: list[Any], live: Flag) -> Moments:
         """Returns the moments. Only `second` has derivatives, and it is 0 where not finite."""
         inputs, count = self._batched(values)
 
@@ -105,12 +106,12 @@ class Integrand:
         none = jnp.zeros((count, 0, columns), self.head.dtype)
         return jnp.concatenate(blocks or [none], axis=1)
 
-    def typical(self, values: list[Any], n: int) -> jax.Array:
+    def typical(self, values: list[jax.Array], n: int) -> jax.Array:
         """Returns a y for each of `n` rows that is not improbable."""
         y = typical(*self.densities(values)).reshape(-1, *self.entries)
         return jnp.broadcast_to(y, (n, *self.entries)) + self.origin(values, n)
 
-    def origin(self, values: list[Any], n: int) -> jax.Array:
+    def origin(self, values: list[jax.Array], n: int) -> jax.Array:
         """Returns what y is measured from, for each of `n` rows."""
         known = dict(zip((*self.seam.varying, *self.seam.fixed), values, strict=True))
         total = jnp.zeros(n * math.prod(self.entries), self.head.dtype)
@@ -118,7 +119,7 @@ class Integrand:
             total += sign * self._spread(known[var], n, 0)
         return total.reshape(n, *self.entries)
 
-    def densities(self, values: list[Any]) -> tuple[Density, Support]:
+    def densities(self, values: list[jax.Array]) -> tuple[Density, Support]:
         return self._densities(*self._batched(values))
 
     def _integrate(self, live: jax.Array, inputs: list[jax.Array], count: int) -> Moments:
@@ -131,7 +132,7 @@ class Integrand:
             inputs[own:]
         )
 
-    def _batched(self, values: list[Any]) -> tuple[list[jax.Array], int]:
+    def _batched(self, values: list[jax.Array]) -> tuple[list[jax.Array], int]:
         """Returns the values with a leading axis of densities or of 1, and the densities' count."""
         variables, located = (*self.seam.varying, *self.seam.fixed), dict(self.seam.locations)
         values = [
@@ -164,7 +165,7 @@ class Integrand:
         return value.reshape(-1, *last)
 
 
-def _in_batches(f: Callable[..., Any], inputs: list[jax.Array], count: int, most: int) -> PyTree:
+def _in_batches(f: Callable[..., PyTree], inputs: list[jax.Array], count: int, most: int) -> PyTree:
     """Returns `f(inputs, count)`, for `most` densities at a time."""
     if count <= most:
         return f(inputs, count)
@@ -187,7 +188,7 @@ def bind_support(model: Model, given: Given) -> tuple[Problem, Integrand] | None
     working = given.theta.dtype
     seen: list[tuple[Support, bool]] = []  # without its values, and whether it is the real line
 
-    def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> tuple[Any, ...]:
+    def loglik(params: PyTree, ys: list[jax.Array], *x: PyTree) -> tuple[jax.Array, ...]:
         support, (y,) = model.support_at(params, *x), ys
         if support is None:
             raise _Retrace(None)

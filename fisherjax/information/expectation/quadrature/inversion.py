@@ -89,11 +89,11 @@ def _cells(
     theta: Array,
     consts: Sequence[Array],
     data: Sequence[Array],
-) -> Any:
+) -> tuple[jax.Array, ...]:
     values = [value for value, _ in in_theta(integrand.seam, theta, consts, data, n)]
     (density, support), level, pieces = integrand.densities(values), jnp.zeros(()), list[Any]()
     kind: Any
-    halves: list[Any]
+    halves: list[tuple[jax.Array, jax.Array, jax.Array | bool]]
     if not integrand.normalized:
         moments = integrand.moments(values, jnp.asarray(True))
         level = moments.level + jnp.log(moments.mass)
@@ -122,7 +122,7 @@ def _cells(
 
 
 def _segment(
-    density: Density, segment: Stretch | Run, level: Any, cells: int
+    density: Density, segment: Stretch | Run, level: jax.Array, cells: int
 ) -> tuple[jax.Array, ...]:
     """Returns the mass, the left edge and the width of cells that grow away from the peak."""
     peak = find_peak(density, segment, jnp.ones(density.count, bool))

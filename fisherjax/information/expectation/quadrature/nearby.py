@@ -13,7 +13,7 @@ from fisherjax.core.engine.line import Line, natural_scale
 from fisherjax.core.engine.passes import Arguments, Flags
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
-from fisherjax.core.runtime.arrays import Array, on_host
+from fisherjax.core.runtime.arrays import Array, Flag, on_host
 from fisherjax.core.runtime.compiling import jit_if_traced
 from fisherjax.core.runtime.control import loop
 from fisherjax.information.expectation.quadrature.diagnosis import not_regular
@@ -23,7 +23,7 @@ _STEP = 0.1  # standard errors of one observation
 _SHORTENINGS = 12  # of a step that leaves the domain, each to a quarter
 
 
-def is_biased_nearby(problem: Problem, job: Integral, information: Array, is_direct: bool) -> Any:
+def is_biased_nearby(problem: Problem, job: Integral, information: Array, is_direct: bool) -> Flag:
     """Returns whether it has not. A direct call raises instead."""
     theta = problem.theta
     step = Line(theta, problem.consts, natural_scale(theta, information)).direction
@@ -42,7 +42,7 @@ def _nearby(job: Integral, rows: Rows, arguments: Arguments, step: Array) -> tup
         tries, step = state[0] + 1, state[1] / -4
         return tries, step, rows.fold(job, arguments._replace(theta=arguments.theta + step))[1]
 
-    def left_the_domain(state: tuple[Any, Array, Flags]) -> Any:
+    def left_the_domain(state: tuple[Any, Array, Flags]) -> Flag:
         return (state[2].failed | state[2].irregular) & (state[0] < _SHORTENINGS)
 
     return loop(left_the_domain, attempt, (0, -4 * step, Flags(failed=np.True_)))[1:]

@@ -169,7 +169,7 @@ def mean_slope(
 
 
 def integrated_mean(
-    model: Model, given: Given, fn: OfLogs, substitute: Callable[..., Any] | None = None
+    model: Model, given: Given, fn: OfLogs, substitute: Callable[..., PyTree] | None = None
 ) -> jax.Array:
     """Returns `Expectation.mean_of`. `substitute(z, *x)` gives y, and the log-density of z."""
 

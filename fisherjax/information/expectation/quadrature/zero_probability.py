@@ -5,7 +5,6 @@ possible outcomes then misses information, which may be infinite.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ def may_have_zeros(integrand: Integrand) -> bool:
 
 def has_moving_zero(
     integrand: Integrand,
-    values: list[Any],
+    values: list[jax.Array],
     theta: Array,
     consts: Sequence[Array],
     data: Sequence[Array],
@@ -52,7 +51,7 @@ def has_moving_zero(
     values, theta, consts, data = jax.lax.stop_gradient((values, theta, consts, data))
     program = body.program.part(body.program.inputs, (*seam.varying, *seam.fixed))
 
-    def log(values: list[Any]) -> jax.Array:
+    def log(values: list[jax.Array]) -> jax.Array:
         """Returns log p at the atoms and the ends of ranges, where a degenerate count has mass."""
         density, support = integrand.densities(values)
         ys = [jnp.asarray(atoms).T for atoms in support.atoms]
