@@ -82,7 +82,8 @@ class Source:
         doubtful = self._roots(points)[1]
         if doubtful.any():
             k = int(np.argmax(doubtful.any(axis=1)))
-            self._cancelled(k, np.resize(points[doubtful[k]], (_CHECKED, points.shape[1])))
+            suspects: np.ndarray = points[doubtful[k]]
+            self._cancelled(k, np.resize(suspects, (_CHECKED, points.shape[1])))
 
     def _cancelled(self, k: int, points: np.ndarray) -> np.ndarray:
         try:

@@ -63,6 +63,6 @@ def data_frame(data: Any, index: Sequence[str], columns: list[str] | None = None
 
 
 def simulation_note(matrix: np.ndarray, mc_error: np.ndarray) -> str:
-    diagonal = np.diagonal(matrix)
-    share = np.max(np.diagonal(mc_error) / np.where(diagonal > 0, diagonal, 1))
+    sizes: np.ndarray = np.where(matrix.diagonal() > 0, matrix.diagonal(), 1)
+    share = (mc_error.diagonal() / sizes).max()
     return f"Simulated, with a Monte Carlo error of up to {share:.2%} on the diagonal."

@@ -89,8 +89,9 @@ class Kiefer(LogEfficiency):
                     return P * P / p
                 Q = (B * shares) @ B.T
                 return 2 * P * Q - (np.outer(*[Q.diagonal()] * 2) if t else q * Q * Q)
-            a, b = np.nonzero(np.triu(np.ones((q, p)), 1))
-            gap = np.maximum(logs[:, a] - logs[:, b], 1e-100)
+            a, b = np.triu_indices(q, 1, p)
+            differences: np.ndarray = logs[:, a] - logs[:, b]
+            gap: np.ndarray = np.maximum(differences, 1e-100)
             turning = 2 * shares[:, a] * np.expm1(-(t + 1) * gap) / np.expm1(-gap)
             information = B[..., :q].mT @ B
             own = information.diagonal(axis1=-2, axis2=-1)
