@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -60,6 +61,7 @@ def test_a_new_check_serves_every_caller(monkeypatch):
     for call in fj.scores, fj.observed, fj.fit, lambda *a: fj.expected(*a[:2]):
         with pytest.raises(fj.DerivativeError, match="A new check"):
             call(COIN, 0.0, Y)
+    assert np.isnan(jax.jit(lambda odds: fj.observed(COIN, odds, Y).matrix)(0.0))
 
 
 @pytest.fixture

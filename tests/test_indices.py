@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import sparse
 from jax.extend.core import Primitive
 from oracle import agrees, close
 
@@ -148,3 +149,11 @@ def test_an_unknown_call_is_checked_and_an_unknown_look_up_is_refused():
         observed(call, np.array([0, 3, 1, 2]))
     with pytest.raises(fj.ModelError, match=r"look_up.*index"):
         observed(look_up.bind, np.array([0, 2, 1, 2]))
+
+
+def test_a_sparse_row_may_be_padded_with_an_index_past_the_end():
+    def loglik(a, y, x):
+        return -((y - sparse.BCOO((x["value"], x["column"][:, None]), shape=(3,)) @ a) ** 2)
+
+    x = {"value": np.ones((4, 2)), "column": np.array([[0, 3], [1, 3], [2, 3], [2, 3]])}
+    close(fj.observed(loglik, ALPHA, Y, x).matrix, np.diag([2, 2, 4]))

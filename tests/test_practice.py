@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import lineax
 import numpy as np
 import pytest
 from jax.scipy import stats
-from oracle import LINEAR, close, dense
+from oracle import LINEAR, cases, close, dense
 
 import fisherjax as fj
 from fisherjax.information.given import bind
@@ -193,3 +194,17 @@ def test_a_truncation_inside_a_loop_is_still_checked():
         return jax.lax.scan(step, 0.0, y)[0]
 
     assert bind(loglik, 0.5, np.ones((2, 3)), None, None, None).likelihood.suspects
+
+
+@pytest.mark.parametrize("stops", cases([False, True], quick=1))
+def test_a_solve_by_lineax(stops, rng):
+    def model(solve):
+        def loglik(p, y, x):
+            A = jnp.diag(p + 2) + 0.1
+            return -((y - solve(jax.lax.stop_gradient(A) if stops else A, x * p).sum()) ** 2)
+
+        return loglik
+
+    by_lineax = model(lambda A, b: lineax.linear_solve(lineax.MatrixLinearOperator(A), b).value)
+    data = np.array([0.3, 0.7]), rng.normal(size=9), rng.normal(size=(9, 2))
+    close(fj.observed(by_lineax, *data).matrix, dense(model(jnp.linalg.solve), *data)[1])

@@ -1,5 +1,6 @@
 """What was pickled with a release still opens, whole."""
 
+import copy
 import copyreg
 import io
 import pickle
@@ -81,6 +82,7 @@ def test_a_pickle_keeps_the_users_containers_and_static_leaves():
     new = reopened(F)
     assert jax.tree.structure(new) == jax.tree.structure(F) and new.labels == F.labels
     assert new.stderr()["line"].slopes.tolist() == [0.5, 0.25] and new.params["link"] == "log"
+    assert copy.deepcopy(F) is F
     assert repr(reopened(F.marginal(names[1:]))) == repr(F.marginal(names[1:]))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +106,9 @@ class Estimates(ABC):
         if self._is_single:
             return str(self.summary())
         return f"{type(self).__name__} of {len(self.names):,} quantities, traced or in a batch"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # which is immutable
 
     def _repr_html_(self) -> str | None:
         return self.summary().html if self._is_single else None

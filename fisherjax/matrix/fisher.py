@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +96,9 @@ class Fisher:
             _matrix=matrix, _at=at, _mc_error=mc_error, _rounding=rounding, _doubt=doubt
         )
         return fisher
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self  # which is immutable
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("A Fisher is immutable. Make a new one with fj.Fisher.")

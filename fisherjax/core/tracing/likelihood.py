@@ -11,7 +11,7 @@ from fisherjax.core.runtime.arrays import Array
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.finiteness import faultiness
 from fisherjax.core.tracing.modes import Modes, choose_modes
-from fisherjax.core.tracing.primitives import PIECEWISE, SMOOTH, SPREADS, SUMS
+from fisherjax.core.tracing.primitives import LINEAR_SOLVES, PIECEWISE, SMOOTH, SPREADS, SUMS
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.reversal import reversible
 from fisherjax.core.tracing.special_cases import Band, bands, quotients
@@ -52,12 +52,16 @@ class Likelihood:
     def stopped(self) -> tuple[Var, ...]:
         """What the function holds constant with `stop_gradient`.
 
-        Not the matrix of a linear solve, which is stopped only on the way to being factored.
+        Not the matrix of a linear solve, which is stopped only on the way to being factored, nor
+        its factors.
         """
         ops = self.program.ops
-        solved = {var for op in ops if op.name == "custom_linear_solve" for var in op.inputs}
-        stops = (op for op in ops if op.name == "stop_gradient")
-        return tuple(op.outputs[0] for op in stops if op.inputs[0] not in solved)
+        solved = {var for op in ops if op.name in LINEAR_SOLVES for var in op.inputs}
+        stops = [op for op in ops if op.name == "stop_gradient"]
+        matrices = [op.outputs[0] for op in stops if op.inputs[0] in solved]
+        active = self.active
+        factors = self.program.downstream(matrices, lambda op, _: active.isdisjoint(op.inputs))
+        return tuple(op.outputs[0] for op in stops if op.outputs[0] not in factors)
 
     @cached_property
     def held_fixed(self) -> Program:

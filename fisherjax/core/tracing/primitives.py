@@ -14,6 +14,7 @@ MOVES = _names(
 )
 SPREADS = _names("broadcast_in_dim convert_element_type")
 LOOKUPS = _names("dynamic_slice gather")
+LINEAR_SOLVES = _names("custom_linear_solve linear_solve")  # of JAX, and of Lineax
 SUMS = _names("add add_any sub neg reduce_sum cumsum")
 
 # These are smooth inside their range. At its ends their rules give 0, and need a check.
@@ -64,7 +65,7 @@ SMOOTH = (
 MANY_OPERANDS = _names(
     "sort reduce reduce_window conv_general_dilated polynomial zeta random_gamma device_put "
     "optimization_barrier pure_callback io_callback debug_callback debug_print ffi_call "
-    "custom_jvp_call custom_vjp_call maybe_set select_if_vmap nonbatchable linear_solve"
+    "custom_jvp_call custom_vjp_call maybe_set select_if_vmap nonbatchable"
 )
 
 # What only the analysis of a loop's body can show, and the loop then `contains`.

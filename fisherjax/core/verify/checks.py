@@ -60,7 +60,7 @@ def verify(
     for check in CHECKS:
         if (verdict := check(evidence, verdict)).error:
             break
-    return verdict
+    return verdict if direct else verdict._replace(error=None)
 
 
 def checked_matrix(problem: Problem, order: int, matrix: Array, flags: Flags) -> jax.Array:

@@ -15,6 +15,7 @@ from fisherjax.core.tracing.branches import Conditions, conditions, holds
 from fisherjax.core.tracing.jaxprs.flatten import body_of_call
 from fisherjax.core.tracing.primitives import (
     ELEMENTWISE,
+    LINEAR_SOLVES,
     LOOKUPS,
     MANY_OPERANDS,
     MOVES,
@@ -26,6 +27,8 @@ from fisherjax.errors import ModelError
 
 # An index, and the largest valid value: a number, or one for each entry of its last axis.
 Bound = tuple[Var, int | tuple[int, ...]]
+# A scatter has its own check. In a sparse matrix, an index past the end marks padding.
+_KNOWN_FAMILIES = "scatter", "bcoo_", "bcsr_", "coo_", "csr_"
 _PLAIN = ELEMENTWISE | LOOKUPS | MOVES
 
 
@@ -90,17 +93,11 @@ def _reads_codes(op: Op) -> bool:
 
 def _hides_lookups(op: Op, tainted: set[Var]) -> bool:
     """Whether `op` may index by the data out of sight. A solver's look-ups are left alone."""
-    if (
-        op.name in BODIES
-        or op.contains & {"while", "iterative_solve"}
-        or tainted.isdisjoint(op.inputs)
-    ):
+    is_solver = op.name in LINEAR_SOLVES or "while" in op.contains
+    if op.name in BODIES or is_solver or tainted.isdisjoint(op.inputs):
         return False
-    if (
-        op.contains
-        or op.name in MANY_OPERANDS | SMOOTH | PIECEWISE
-        or op.name.startswith("scatter")
-    ):
+    is_known = op.name in MANY_OPERANDS | SMOOTH | PIECEWISE or op.name.startswith(_KNOWN_FAMILIES)
+    if op.contains or is_known:
         return not op.contains.isdisjoint(LOOKUPS)
     has_index = any(var in tainted and jnp.issubdtype(var.dtype, jnp.integer) for var in op.inputs)
     return has_index and any(var.inexact and var.shape for var in op.inputs)
@@ -111,7 +108,8 @@ def _checks_inside(op: Op, tainted: set[Var], dtype: np.dtype, needs: Conditions
     if (body := body_of_call(op, dtype)) is None:
         raise ModelError(
             f"The data reach {op.name}, an operation that may use them as an index, and whose "
-            "range cannot be checked. Write the look-up as a[i], outside that operation."
+            "range cannot be checked. Write the look-up as a[i], outside that operation, or if "
+            "the integers are no index, pass them as floats."
         )
     data = [var for var, given in zip(body.inputs, op.inputs, strict=True) if given in tainted]
     body, ops = check_indices(body, data, body.inputs, dtype), list[Op]()
