@@ -77,7 +77,7 @@ def test_a_curve_on_many_rows_is_written_out_entry_by_entry(rng, monkeypatch):
 
     arguments = loglik, rng.uniform(1, 2, 7), rng.normal(size=20_001), rng.uniform(size=20_001)
     assert chunk_shape(cut(*arguments), Modes(), 2, alone=False, unroll=True).unrolled
-    monkeypatch.setattr(curvature, "_entries", entries := Mock(wraps=curvature._entries))
+    monkeypatch.setattr(curvature, "_hessian", entries := Mock(wraps=curvature._hessian))
     agrees(*arguments)
     assert entries.called
 
