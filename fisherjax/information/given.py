@@ -82,7 +82,7 @@ class Given:
         kinds = [leaf.dtype for leaf in leaves]
         if self.feed:
             kinds = [self.feed.dtypes[data.labels[i]] for i in data.numeric]
-        sources = [
+        origins = [
             *(partial(Origin, None, drawn) for _ in unseen),
             *(
                 partial(origin_of, array, kind, i < data.responses, working)
@@ -97,7 +97,7 @@ class Given:
         def traced(types: Types) -> tuple[Likelihood, list[Array]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
-            return trace(flat, vector, types, responses, owners, sources if repairs else None)
+            return trace(flat, vector, types, responses, owners, origins if repairs else None)
 
         likelihood, consts, _ = with_booleans(traced, [*unseen, *self.row_types], working)
         used = [i - skip for i in likelihood.read if i >= skip]

@@ -17,7 +17,7 @@ SOURCE = Path(core.__file__).parent  # of JAX's own functions
 QUICK = {"xla_backend_optimization_level": 0}  # compiler options that skip LLVM's optimisation
 
 # The parameter that holds the body, for calls that are inlined and for control flow.
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+CALLS = {"jit": "jaxpr", "remat2": "jaxpr"}
 BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 RULED_BODY = "call_jaxpr"  # of a function that has a custom derivative
 RULE_THUNK = "out_trees"  # a parameter of a `custom_vjp` that is new in every trace
