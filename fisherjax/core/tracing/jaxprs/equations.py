@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -15,6 +16,8 @@ from fisherjax.core.runtime.internals import (
     is_rule,
     jvp_rule,
 )
+
+_FOREIGN: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -61,7 +64,9 @@ def loop_bodies(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
 
 def has_foreign_rules(jaxpr: Jaxpr) -> bool:
     """Whether some derivative comes from Python code that the jaxpr does not show."""
-    return any(map(is_foreign, jaxpr.eqns))
+    if jaxpr not in _FOREIGN:  # a jitted function brings the same jaxpr to every trace
+        _FOREIGN[jaxpr] = any(map(is_foreign, jaxpr.eqns))
+    return _FOREIGN[jaxpr]
 
 
 def is_foreign(eqn: JaxprEqn) -> bool:
