@@ -12,6 +12,8 @@ TOPICS = [
     "expected",
     "fit",
     "forecast",
+    "third_party",
+    "recursions",
     "design",
     "scale",
     "geometry",

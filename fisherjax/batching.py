@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
-from functools import lru_cache
+from functools import lru_cache, partial
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ import numpy as np
 
 from fisherjax.core.inputs.data import Unreadable
 from fisherjax.core.inputs.frames import Unusable, as_arrays
-from fisherjax.core.runtime.arrays import Array, PyTree, aligned, inside_jit, is_traced
+from fisherjax.core.runtime.arrays import Array, PyTree, aligned, is_traced
+from fisherjax.core.runtime.attempts import first_attempt
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import cores, in_thread, lane_devices, on_cpu, require_room
-from fisherjax.core.runtime.internals import evaluate, is_from_callback
+from fisherjax.core.runtime.internals import evaluate, is_from_callback, is_outermost
 from fisherjax.core.runtime.precision import require_fitting
 from fisherjax.core.runtime.progress import progress_line
 from fisherjax.core.runtime.settings import lenient
@@ -46,30 +47,71 @@ def batch(
             terminal or a notebook.
     """
     items, rebuilt = _mapped(args, in_axes)
-    n, types = len(items[0]), [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]
-    closed, results = jax.make_jaxpr(lambda *item: fn(*rebuilt(item)), return_shape=True)(*types)
+    n, trace = len(items[0]), partial(_trace, items=items)
+
+    def in_full(*item: Array) -> tuple[PyTree, bool]:
+        return fn(*rebuilt(item)), False
+
+    if is_outermost() and n:
+        first = trace(lambda *item: first_attempt(lambda: fn(*rebuilt(item))))
+        if first.runs_in_blocks:
+            return _in_blocks(first, partial(trace, in_full), items, progress)
+    whole = trace(in_full)
+    return whole.tree.unflatten(whole.compiled(whole.group(n), whole.consts, items))[0]
+
+
+class _Traced(NamedTuple):
+    """The function of one item. Its last result says if the item must be done again, in full."""
+
+    compiled: Callable[..., list[jax.Array]]
+    consts: Sequence[Array]
+    shapes: list[jax.ShapeDtypeStruct]
+    tree: Any
+    largest: int  # of its values, in numbers
+
+    def group(self, most: int) -> int:
+        """Returns how many items to compute at once."""
+        return max(1, min(_CACHED * (1 if on_cpu() else _ACCELERATOR) // self.largest, most))
+
+    @property
+    def runs_in_blocks(self) -> bool:
+        """Whether the host can feed it. NumPy holds no keys, and a mesh places its own work."""
+        placed = [v for v in self.consts if isinstance(v, jax.Array)]
+        on_mesh = any(not jax.typeof(v).sharding.mesh.empty for v in placed)
+        return not on_mesh and all(isinstance(shape.dtype, np.dtype) for shape in self.shapes)
+
+
+def _trace(fn: Callable[..., PyTree], items: Sequence[Array]) -> _Traced:
+    types = [jax.ShapeDtypeStruct(v.shape[1:], v.dtype) for v in items]
+    closed, results = jax.make_jaxpr(fn, return_shape=True)(*types)
     (jaxpr, consts), (shapes, tree) = opened(closed), jax.tree.flatten(results)
     # A derivative rule bakes in what it closes over, and is used if these are differentiated.
     is_own = is_traced((items, consts)) and has_foreign_rules(jaxpr)
     if not (slot := [] if is_own else _slot(structure(jaxpr))):
         slot += _compile(jaxpr), largest_value(jaxpr)
-    compiled, largest = slot
-    group = max(1, min(_CACHED * (1 if on_cpu() else _ACCELERATOR) // largest, n))
-    placed = [v for v in consts if isinstance(v, jax.Array)]
-    on_mesh = any(not jax.typeof(v).sharding.mesh.empty for v in placed)
-    has_keys = not all(isinstance(shape.dtype, np.dtype) for shape in shapes)  # NumPy holds none
-    if is_traced((items, consts)) or inside_jit() or on_mesh or has_keys or not n:
-        return jax.tree.unflatten(tree, compiled(group, consts, items))
+    return _Traced(slot[0], consts, shapes, tree, slot[1])
 
-    numbers = sum(shape.size for shape in shapes)
+
+def _in_blocks(
+    first: _Traced, in_full: Callable[[], _Traced], items: Sequence[Array], progress: bool | None
+) -> PyTree:
+    """Returns the results of the `first` attempt, or of the second for the items that need one."""
+    n, numbers = len(items[0]), sum(shape.size for shape in first.shapes)
     require_room(n, numbers, np.dtype(float), 1, "Return less for each item, such as the errors.")
-    devices = lane_devices(cores())
-    group = min(group, -(-n // len(devices)))
-    steps = int(np.clip(n // (group * 4 * len(devices)), 1, _STEPS))
-    found = [aligned((n, *shape.shape), shape.dtype) for shape in shapes]
-    with progress_line("batch", progress, n) as show:
-        _Dispatch(compiled, group, group * steps, items, found).on(devices, consts, show)
-    return jax.tree.unflatten(tree, jax.device_put(found))
+    found = [aligned((n, *shape.shape), shape.dtype) for shape in first.shapes]
+    items = [np.asarray(v) if isinstance(v.dtype, np.dtype) else v for v in items]
+
+    def fill(traced: _Traced, index: np.ndarray, title: str) -> None:
+        devices = lane_devices(cores())
+        group = traced.group(-(-len(index) // len(devices)))
+        steps = int(np.clip(len(index) // (group * 4 * len(devices)), 1, _STEPS))
+        with progress_line(title, progress, len(index)) as show:
+            _Dispatch(traced, group, group * steps, items, found).on(devices, index, show)
+
+    fill(first, np.arange(n), "batch")
+    if len(again := np.flatnonzero(found[-1])):
+        fill(in_full(), again, "batch, with further checks")
+    return first.tree.unflatten(jax.device_put(found))[0]
 
 
 def failed(results: PyTree) -> np.ndarray:
@@ -152,26 +194,23 @@ def _compile(jaxpr: Any) -> Callable[..., list[jax.Array]]:
 
 
 class _Dispatch(NamedTuple):
-    compiled: Callable[..., list[jax.Array]]
+    traced: _Traced
     group: int
     block: int  # items in one dispatch
     items: Sequence[Array]
     found: list[np.ndarray]
 
-    def on(self, devices: list[Any], consts: Sequence[Array], show: Callable[..., None]) -> None:
-        """Fills `found`. Each lane takes the next block when it is free, as costs may differ."""
-        n, lock, stop = len(self.items[0]), threading.Lock(), threading.Event()
-        on_host = [np.asarray(v) if isinstance(v.dtype, np.dtype) else v for v in self.items]
-        run = self._replace(items=on_host)
-        blocks = iter(range(0, n, self.block))
+    def on(self, devices: list[Any], index: np.ndarray, show: Callable[..., None]) -> None:
+        """Fills `found` at `index`. A lane takes a block whenever it is free, as costs differ."""
+        lock, stop = threading.Lock(), threading.Event()
+        blocks = iter(np.split(index, range(self.block, len(index), self.block)))
 
         def lane(device: Any, once: bool = False) -> None:
-            own = jax.device_put(consts, device)
-            while not stop.is_set() and (first := next(blocks, None)) is not None:
-                index = np.arange(first, min(first + self.block, n))
-                run._fill(index, own, device)
+            own = jax.device_put(self.traced.consts, device)
+            while not stop.is_set() and (block := next(blocks, None)) is not None:
+                self._fill(block, own, device)
                 with lock:
-                    show("", len(index))
+                    show("", len(block))
                 if once:
                     return
 
@@ -189,7 +228,7 @@ class _Dispatch(NamedTuple):
         padded = np.resize(index, self.block)
         try:
             items = jax.device_put([leaf[padded] for leaf in self.items], device)
-            results = self.compiled(self.group, consts, items)
+            results = self.traced.compiled(self.group, consts, items)
             values: list[Any] = [np.asarray(v)[: len(index)] for v in results]
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             if not is_from_callback(error):
@@ -206,4 +245,4 @@ class _Dispatch(NamedTuple):
                 ) from error
             values = [np.nan if jnp.issubdtype(v.dtype, jnp.inexact) else 0 for v in self.found]
         for whole, value in zip(self.found, values, strict=True):
-            whole[index[0] : index[-1] + 1] = value
+            whole[index] = value

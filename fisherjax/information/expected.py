@@ -6,6 +6,7 @@ import jax
 from jax.typing import DTypeLike
 
 from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.attempts import with_shortcuts
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import ModelError
@@ -17,6 +18,7 @@ from fisherjax.models.model import ModelLike, as_model
 
 
 @lenient
+@with_shortcuts
 def expected(
     model: ModelLike,
     params: PyTree,

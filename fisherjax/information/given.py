@@ -17,6 +17,7 @@ from fisherjax.core.inputs.data import Data, read, read_weights
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
 from fisherjax.core.inputs.streams import Feed, Stream
 from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.runtime.attempts import takes_shortcut
 from fisherjax.core.runtime.precision import require_fitting, working_dtype
 from fisherjax.core.tracing.booleans import Types, with_booleans
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -94,10 +95,15 @@ class Given:
             y, *x = data.arguments(values[skip:])
             return fn(self.layout.unravel(theta), list(values[:skip]) if skip else y, *x)
 
+        def may_fail() -> bool:
+            """A stream may be read only once, and an integral passes over a node that is NaN."""
+            return not (self.feed or unseen) and takes_shortcut()
+
         def traced(types: Types) -> tuple[Likelihood, list[Array]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
-            return trace(flat, vector, types, responses, owners, origins if repairs else None)
+            known = origins if repairs else None
+            return trace(flat, vector, types, responses, owners, known, may_fail)
 
         likelihood, consts, _ = with_booleans(traced, [*unseen, *self.row_types], working)
         used = [i - skip for i in likelihood.read if i >= skip]

@@ -14,6 +14,7 @@ from fisherjax.core.engine.scores import Scores
 from fisherjax.core.inputs.data import first_rows
 from fisherjax.core.inputs.streams import Stream
 from fisherjax.core.runtime.arrays import PyTree, is_traced
+from fisherjax.core.runtime.attempts import with_shortcuts
 from fisherjax.core.runtime.devices import require_room
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.checks import checked_matrix, verify
@@ -25,6 +26,7 @@ from fisherjax.models.model import ModelLike
 
 
 @lenient
+@with_shortcuts
 def scores(
     model: ModelLike,
     params: PyTree,
@@ -65,6 +67,7 @@ def _scores(problem: Problem) -> jax.Array:
 
 
 @lenient
+@with_shortcuts
 def observed(
     model: ModelLike,
     params: PyTree,
@@ -94,6 +97,7 @@ def observed(
 
 
 @lenient
+@with_shortcuts
 def empirical(
     model: ModelLike,
     params: PyTree,

@@ -40,9 +40,14 @@ def jaxlib_version() -> str:
     return vars(jaxlib)["__version__"]
 
 
+def trace_level() -> object:
+    """Returns a value that is equal only under the very same transformations."""
+    return get_opaque_trace_state()
+
+
 def is_outermost() -> bool:
     """Whether no `jit`, `vmap` or `grad` encloses the caller."""
-    return get_opaque_trace_state() == _UNTRANSFORMED
+    return trace_level() == _UNTRANSFORMED
 
 
 def evaluate(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:

@@ -15,8 +15,9 @@ from fisherjax.core.tracing.primitives import LINEAR_SOLVES, PIECEWISE, SMOOTH, 
 from fisherjax.core.tracing.program import Op, Program, Var
 from fisherjax.core.tracing.reversal import reversible
 from fisherjax.core.tracing.special_cases import Band, bands, quotients
-from fisherjax.core.tracing.ties import ties
+from fisherjax.core.tracing.ties import has_boundary, ties
 
+_STEPS = "floor", "ceil", "round"
 _KEEP_FAILURE = SUMS | {"reshape", "squeeze", "poison"}
 
 
@@ -105,12 +106,28 @@ class Likelihood:
 
     @cached_property
     def doubtful(self) -> Program:
-        return ties(self.program, self.suspects, self.bands)
+        return ties(self.program, self._sliding, self.bands)
+
+    @cached_property
+    def _sliding(self) -> list[Op]:
+        """The suspects, without the switches whose operands move only in steps.
+
+        Such a one, as in `f < floor(cutoff)`, can change sides only when the step does.
+        """
+        smooth = self.program.downstream(
+            [self.theta], lambda op, var: var in self.active and op.name not in _STEPS
+        )
+        return [op for op in self.suspects if not smooth.isdisjoint(op.inputs)]
+
+    @cached_property
+    def is_always_doubtful(self) -> bool:
+        """Whether `doubtful` is True for any input."""
+        return not all(map(has_boundary, self._sliding))
 
     @cached_property
     def bands(self) -> list[Band]:
         """The comparisons and the divisors that may mark out a narrow special case."""
-        switches = [self.program.producer[op.outputs[0]] for op in self.suspects]
+        switches = [self.program.producer[op.outputs[0]] for op in self._sliding]
         roles = self.active, self.per_row
         return [*bands(self.program, switches, *roles), *quotients(self.program, *roles)]
 

@@ -57,13 +57,13 @@ SMOOTH = (
     | _names(
         "dot_general cholesky triangular_solve scatter-add dynamic_update_slice iota is_finite "
         "custom_linear_solve platform_index scan cond poison outside predicates summary overflow "
-        "table pick"
+        "table pick polynomial"
     )
 )
 
 # Others that may take integers beside an array, and do not index by them. The last are Equinox's.
 MANY_OPERANDS = _names(
-    "sort reduce reduce_window conv_general_dilated polynomial zeta random_gamma device_put "
+    "sort reduce reduce_window conv_general_dilated zeta random_gamma device_put "
     "optimization_barrier pure_callback io_callback debug_callback debug_print ffi_call "
     "custom_jvp_call custom_vjp_call maybe_set select_if_vmap nonbatchable"
 )
@@ -74,7 +74,7 @@ MARKS = _names("root_of_square band")
 # These have all derivatives too, but only piece by piece.
 PIECEWISE = MARKS | _names(
     "abs max min sign clamp reduce_max reduce_min lt le gt ge eq ne and or not floor ceil round "
-    "stop_gradient"
+    "stop_gradient argmax argmin"
 )
 
 # If any entry of an input is NaN, so is some entry of the output.

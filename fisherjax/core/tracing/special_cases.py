@@ -21,6 +21,7 @@ _ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
 SIZES = "abs", "square", "integer_pow"
 _LINEAR = MOVES | SUMS | {"mul", "hold", "max", "select_n"}  # piece by piece
+_POWERS = {"div", "pow", "integer_pow", "square", "sqrt", "cbrt"}  # of the first operand
 _FUNCTIONS = {"exp", "exp2", "expm1", "log1p", "pow", "sin", "sinh", "tan", "tanh", "atan"}
 
 
@@ -73,21 +74,42 @@ def _scales_an_argument(program: Program, divisor: Var, active: set[Var]) -> boo
         return [var, *(v for v in op.inputs if v in active)] if op else [var]
 
     def is_linear(op: Op, _: Var) -> bool:
-        return op.name in _LINEAR or (op.name == "div" and op.inputs[1] not in sources)
+        return op.name in _LINEAR or (op.name == "div" and op.inputs[1] not in scales)
 
-    def uses(values: set[Var]) -> set[str]:
-        """Returns the names of the operations that read them, unless only to feed a test."""
+    def uses(values: set[Var]) -> set[Op]:
+        """Returns the operations that read them, unless only to feed a test."""
         ops = (op for var in values for op in program.consumers.get(var, ()))
-        return {op.name for op in ops if is_differentiated(op.outputs[0])}
+        return {op for op in ops if is_differentiated(op.outputs[0])}
 
     def is_differentiated(var: Var) -> bool:
         return any(op.outputs[0] in active for op in program.consumers.get(var, ()))
 
     sources = set(terms(divisor))
+    # A power of k · z, or its ratio to another multiple of k, loses no digits however small k is.
+    scales = sources if program.made_by(divisor, "sub") else _proportional(program, sources)
     multiples = program.downstream(sources, is_linear)
+    functions = [op for op in uses(multiples) if op.name in _FUNCTIONS]
     # The logarithm of the divisor itself, as of a scale in a density, cancels nothing.
-    sums = (var for var in multiples - sources if program.made_by(var, "add", "sub"))
-    return bool(uses(multiples) & _FUNCTIONS) or "log" in uses(program.downstream(sums, is_linear))
+    sums = (var for var in multiples - scales if program.made_by(var, "add", "sub"))
+    logarithms = [op for op in uses(program.downstream(sums, is_linear)) if op.name == "log"]
+    return any(op.outputs[0] not in scales for op in (*functions, *logarithms))
+
+
+def _proportional(program: Program, sources: set[Var]) -> set[Var]:
+    """Returns `sources`, and the values that are a fixed power of their common scale."""
+    found = set(sources)
+    for op in program.ops:
+        scaled = [var in found for var in op.inputs]
+        is_power = op.name in _POWERS and scaled[0] and not any(scaled[1:])
+        is_sum = op.name in MOVES | SUMS and all(scaled)
+        if (
+            is_power
+            or is_sum
+            or (op.name == "mul" and any(scaled))
+            or (op.name == "hold" and scaled[0])
+        ):
+            found.update(op.outputs)
+    return found
 
 
 def _zero_like(var: Var) -> Var:

@@ -14,6 +14,7 @@ from fisherjax.core.inputs.data import may_hold_inf
 from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.tracing.jaxprs.equations import (
+    count_equations,
     has_foreign_rules,
     loop_bodies,
     opened,
@@ -26,6 +27,7 @@ from fisherjax.core.tracing.program import Program
 from fisherjax.core.tracing.rewrites.repairs import Roles, repair
 from fisherjax.core.tracing.rewrites.single_precision import has_steps
 
+_LONG = 500  # equations, from which holding constant terms adds seconds to a compilation
 _UNCACHED = jax.make_user_context()  # under a new value, JAX finds none of its earlier traces
 _SEEN_BODIES: WeakSet[Jaxpr] = WeakSet()
 
@@ -55,13 +57,15 @@ def trace(
     responses: int,
     owners: Sequence[Callable[..., object]],
     origins: Sequence[Callable[[], Origin]] | None,
+    may_fail: Callable[[], bool] = lambda: False,
 ) -> tuple[Likelihood, list[Array]]:
     """Returns `fn(theta, *data)`, traced afresh, and the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
     Results after the first are `extras`. Only a function that is differentiated needs repairs, and
-    for those the `origins` of its data.
+    for those the `origins` of its data. If a long one `may_fail`, its constant terms are not held,
+    which can take ten times the operations of the function itself.
     """
     dtype = np.dtype(theta.dtype)
 
@@ -89,13 +93,14 @@ def trace(
             *(origin() if is_used else Origin() for origin, is_used in pairs),
             *(origin_of(value, value.dtype, False, dtype) for value in consts),
         )
-    if known not in family.members:
+    holds = count_equations(jaxpr) < _LONG or not may_fail()
+    if (known, holds) not in (members := family.members):
         program = flatten(closed, dtype, hoist=changing)
         needed = known and _needed(program, known)
-        if needed not in family.members:
-            family.members[needed] = _analyse(program, len(data), responses, needed)
-        family.members[known] = family.members[needed]
-    return family.members[known], consts
+        if (needed, holds) not in members:
+            members[needed, holds] = _analyse(program, len(data), responses, needed, holds)
+        members[known, holds] = members[needed, holds]
+    return members[known, holds], consts
 
 
 def _needed(program: Program, origins: Sequence[Origin]) -> tuple[Origin, ...]:
@@ -118,7 +123,7 @@ class _Family:
     """The traces that differ only in their Python floats, and in the origins of their inputs."""
 
     numbers: list[Hashable] | None = None  # the key of each float, or None once it has changed
-    members: dict[tuple[Origin, ...] | None, Likelihood] = field(default_factory=dict)
+    members: dict[Hashable, Likelihood] = field(default_factory=dict)
 
     def changing(self, literals: dict[Hashable, np.ndarray]) -> dict[Hashable, np.ndarray]:
         """Returns the `literals` that have had another value. They become arguments."""
@@ -151,7 +156,7 @@ class _Identity:
 
 
 def _analyse(
-    program: Program, leaves: int, responses: int, origins: Sequence[Origin] | None
+    program: Program, leaves: int, responses: int, origins: Sequence[Origin] | None, holds: bool
 ) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
@@ -162,7 +167,7 @@ def _analyse(
         pairs = list(zip(rest, origins, strict=True))
         infinite = [var for var, origin in pairs if origin.infinite]
         narrow = {var: origin.narrow for var, origin in pairs if origin.narrow is not None}
-        program = repair(program, Roles([theta], data, infinite, narrow), theta.dtype)
+        program = repair(program, Roles([theta], data, infinite, narrow, holds), theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(
         replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras

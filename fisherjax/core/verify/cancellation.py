@@ -6,6 +6,7 @@ little information in small units.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +17,10 @@ from fisherjax.core.engine.line import Line, natural_scale
 from fisherjax.core.engine.passes import Columns
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
-from fisherjax.core.runtime.arrays import Array, frozen, is_traced, namespace
+from fisherjax.core.runtime.arrays import Array, Flag, frozen, host_or_traced, is_traced, namespace
+from fisherjax.core.runtime.attempts import is_left_for_later
 from fisherjax.core.runtime.compiling import jit, jit_if_traced
+from fisherjax.core.runtime.control import when
 from fisherjax.core.runtime.precision import full_products
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import total_size
@@ -34,15 +37,18 @@ _EXPLAINED = 1e4  # the most information that such noise accounts for, in units 
 
 def find_cancelled(
     problem: Problem, order: int, information: Array, rows: Callable[[], Rows] | None = None
-) -> jax.Array | None:
+) -> Array | None:
     """Returns which parameters cancel out in a few `rows()`, or None if none is seen to."""
     likelihood, theta = problem.likelihood, problem.theta
-    if not can_cancel(likelihood) or not (
-        is_traced((theta, information)) or _is_faint(np.asarray(theta), np.asarray(information))
-    ):
+    if not can_cancel(likelihood):
+        return None
+    is_faint = _is_faint(order, *host_or_traced((theta, information)))
+    if is_left_for_later(is_faint) if is_traced(is_faint) else not is_faint:
         return None
     sample = rows() if rows else problem.sample(EXAMPLE_ROWS)
-    absent = _is_noise(likelihood, order, theta, problem.consts, information, sample.columns)
+    absent = _find_noise(
+        likelihood, order, is_faint, theta, problem.consts, information, sample.columns
+    )
     return absent if is_traced(absent) or np.asarray(absent).any() else None
 
 
@@ -52,14 +58,22 @@ def can_cancel(likelihood: Likelihood) -> bool:
     return cut.chained or bool(cut.direct) or total_size(cut.etas) > 1 or len(cut.lookups) > 1
 
 
-def _is_faint(theta: np.ndarray, information: np.ndarray) -> bool:
+@jit_if_traced(0)
+def _is_faint(order: int, theta: Array, information: Array) -> Flag:
     """Whether one observation says so little about some parameter that it may be nothing."""
-    size = np.where(theta == 0, _SIZE_OF_ZERO, np.minimum(np.abs(theta), 1))
-    faint = np.abs(information) * size**2 < np.finfo(theta.dtype).eps ** _FAINT
-    return bool(faint.any())
+    xp = namespace((theta, information))
+    size = xp.where(theta == 0, _SIZE_OF_ZERO, xp.minimum(abs(theta), 1))
+    # A Hessian keeps the rounding error of its terms, and a product of scores only its square.
+    noise = np.finfo(theta.dtype).eps ** (_FAINT if order == 2 else 2 * _FAINT)
+    return (abs(information) * size**2 < noise).any()
 
 
 @jit(0, 1, brief=True)
+def _find_noise(likelihood: Likelihood, order: int, is_faint: Flag, *at: Any) -> Array:
+    none = np.zeros(likelihood.theta.size, bool)
+    return when(is_faint, lambda: _is_noise(likelihood, order, *at), none)
+
+
 def _is_noise(
     likelihood: Likelihood,
     order: int,

@@ -13,6 +13,7 @@ from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.data import scattered
 from fisherjax.core.runtime.arrays import Array, Flag, frozen, is_traced, namespace
+from fisherjax.core.runtime.attempts import is_left_for_later
 from fisherjax.core.runtime.compiling import jit, jit_if_traced
 from fisherjax.core.runtime.control import when
 from fisherjax.core.runtime.devices import take_rows
@@ -106,6 +107,9 @@ def _differences(evidence: Evidence, verdict: Verdict) -> Verdict:
         job = Differences(part.likelihood, evidence.order)
         line = Line(part.theta, part.consts, natural_scale(part.theta, own))
         if not evidence.is_direct:
+            is_rare = is_traced(is_doubtful) and not part.likelihood.is_always_doubtful
+            if is_rare and is_left_for_later(is_doubtful):
+                continue
             is_wrong = _any_unconfirmed(job, is_doubtful, line, part.rows)
             verdict = verdict._replace(sound=verdict.sound & ~is_wrong)
         elif (counts := np.asarray(part.rows.fold(job, line))).any():

@@ -17,6 +17,7 @@ from fisherjax.core.runtime.internals import (
     jvp_rule,
 )
 
+_COUNTS: WeakKeyDictionary[Jaxpr, int] = WeakKeyDictionary()
 _FOREIGN: WeakKeyDictionary[Jaxpr, bool] = WeakKeyDictionary()
 
 
@@ -80,3 +81,11 @@ def largest_value(jaxpr: Jaxpr) -> int:
     sizes = [getattr(var.aval, "size", 0) for eqn in jaxpr.eqns for var in eqn.outvars]
     inner = (largest_value(body) for eqn in jaxpr.eqns for body in nested(eqn.params))
     return max([1, *sizes, *inner])
+
+
+def count_equations(jaxpr: Jaxpr) -> int:
+    """Returns how many there are, with those inside its calls and loops."""
+    if jaxpr not in _COUNTS:
+        inner = (body for eqn in jaxpr.eqns if eqn.params for body in nested(eqn.params))
+        _COUNTS[jaxpr] = len(jaxpr.eqns) + sum(map(count_equations, inner))
+    return _COUNTS[jaxpr]

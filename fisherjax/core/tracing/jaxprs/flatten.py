@@ -145,6 +145,13 @@ def _is_plain_loop(op: Op) -> bool:
     return op.name in BODIES and not is_foreign(op.eqn)
 
 
+def branches_of(cond: Op) -> list[Program]:
+    """Returns the functions of its later operands among which the first chooses."""
+    floats = (var.dtype for var in cond.inputs if var.dtype.kind == "f")
+    dtype = next(floats, np.dtype(np.float32))
+    return [flatten(body, dtype) for body in cond.params[BODIES["cond"]]]
+
+
 def body_of_call(op: Op, dtype: np.dtype) -> Program | None:
     """Returns the function that `op` calls on its operands, or None if it is no such box."""
     bodies = [op.params[RULED_BODY]] if RULED_BODY in op.params else list(nested(op.params))

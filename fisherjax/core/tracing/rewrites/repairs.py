@@ -42,6 +42,7 @@ class Roles(NamedTuple):
     data: Sequence[Var] = ()
     infinite: Sequence[Var] = ()  # which may hold an inf
     narrow: Mapping[Var, np.dtype] = MappingProxyType({})  # their types before they were widened
+    holds_constants: bool = True  # False leaves NaN where the data make a term constant
 
 
 def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = False) -> Program:
@@ -103,8 +104,9 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
     rewritten = with_traces(with_zero_weights(rewritten, dtype), active)
     rewritten = rewritten.part(program.inputs, program.outputs)
-    rewritten = hold_constant_terms(rewritten, roles.parameters, roles.data, roles.infinite)
-    rewritten = rewritten.part(program.inputs, program.outputs)
+    if roles.holds_constants:
+        rewritten = hold_constant_terms(rewritten, roles.parameters, roles.data, roles.infinite)
+        rewritten = rewritten.part(program.inputs, program.outputs)
     return check_indices(rewritten, roles.data, roles.parameters, dtype)
 
 
