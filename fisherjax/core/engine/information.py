@@ -9,15 +9,22 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import Blocks, Curvature, accumulate, assemble, panels
-from fisherjax.core.engine.cuts.curvature import Local, minus_hessians, outer_products
+from fisherjax.core.engine.cuts.curvature import (
+    Local,
+    minus_hessians,
+    outer_products,
+    through_recursion,
+)
 from fisherjax.core.engine.cuts.cut import DesignMatrix, Shared
 from fisherjax.core.engine.cuts.sizes import ChunkShape, chunk_shape
+from fisherjax.core.engine.cuts.steps import recursion_of
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.core.inputs.data import valid_weights
 from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.runtime.fusion import computed_once
 from fisherjax.core.tracing.program import Program, Var, total_size
+from fisherjax.core.tracing.reversal import with_derivatives_of
 
 _CHEAP_WIDTH = 6  # numbers in a row, up to which XLA may as well compute W again
 
@@ -84,8 +91,13 @@ class Information(Pass):
         flags = self.tested(local, flags, {})
         if self.order == 1:
             return outer_products(self.cut, self.modes, local, self._bordered), flags
-        shape = self._shape(alone=False)
-        return minus_hessians(self.cut, self.modes, local, shape, self._bordered), flags
+        shape, bordered = self._shape(alone=False), self._bordered
+        plain = partial(minus_hessians, self.cut, self.modes, shape=shape, bordered=bordered)
+        if (recursion := recursion_of(self.cut)) is None:
+            return plain(local), flags
+        # That is exact to second order only, so any further derivative takes the plain way.
+        fast = partial(through_recursion, self.cut, recursion, bordered=bordered)
+        return with_derivatives_of(plain, fast)(local), flags
 
     def tested(self, local: Local, flags: Flags, known: dict[Var, jax.Array]) -> Flags:
         """Returns `flags` after these rows."""

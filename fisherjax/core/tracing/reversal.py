@@ -45,6 +45,29 @@ def in_any_mode(f: Callable[..., tuple[PyTree, PyTree]]) -> Callable[..., tuple[
     return wrapped
 
 
+def with_derivatives_of[Result](
+    plain: Callable[[Any], Result], fast: Callable[[Any], Result]
+) -> Callable[[Any], Result]:
+    """Returns `fast`, which gives way to the equal function `plain` if it is differentiated."""
+
+    def run(tree: PyTree) -> Result:
+        leaves, structure = jax.tree.flatten(tree)
+
+        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> PyTree:
+            moving = [i for i, tangent in enumerate(tangents) if moves(tangent)]
+
+            def moved(*values: jax.Array) -> Result:
+                return plain(structure.unflatten(replaced(primals, moving, values)))
+
+            return jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+        wrapped = jax.custom_jvp(lambda *leaves: fast(structure.unflatten(leaves)))
+        wrapped.defjvp(lenient(jvp), symbolic_zeros=True)
+        return wrapped(*leaves)
+
+    return run
+
+
 def if_moved(require: Callable[[], object], value: jax.Array) -> jax.Array:
     """Returns `value`. A derivative in it calls `require()`, which may raise a clear error."""
     same = jax.custom_jvp(lambda v: v)

@@ -123,14 +123,14 @@ def _unpack(sums: list[jax.Array], k: int, j: int) -> jax.Array:
     if j == 1:
         return _from_panels(sums)
     if _pairs_of_covariates(k, j):
-        blocks = sums[0].T[:, _pair_numbers(k)]
+        blocks = sums[0].T[:, pair_numbers(k)]
     else:
         blocks = sums[0].reshape(-1, k, k)
         blocks = (blocks + blocks.mT) / 2
-    return blocks[_pair_numbers(j)].transpose(2, 0, 3, 1).reshape(k * j, k * j)
+    return blocks[pair_numbers(j)].transpose(2, 0, 3, 1).reshape(k * j, k * j)
 
 
-def _pair_numbers(k: int) -> np.ndarray:
+def pair_numbers(k: int) -> np.ndarray:
     """Returns for each (a, b) the place of that unordered pair in `triu_indices`."""
     numbers = np.zeros((k, k), int)
     first, second = np.triu_indices(k)

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import Curvature, columns, panels, products
 from fisherjax.core.engine.cuts.cut import Cut, Shared, Values
+from fisherjax.core.engine.cuts.recursion import expanded
 from fisherjax.core.engine.cuts.sizes import ChunkShape
+from fisherjax.core.engine.cuts.steps import Recursion
 from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.tracing.modes import Modes, over_basis
 from fisherjax.core.tracing.program import split_like, total_size
@@ -104,8 +106,33 @@ def minus_hessians(
     within, across, direct = own[:m].transpose(1, 2, 0), own[m:].transpose(1, 2, 0), common[m:]
     if bordered:
         across = jnp.concatenate([across, _join(cut, slope[0], n)[:, :, None]], axis=2)
-        direct = jnp.pad(jnp.column_stack([direct, _join(cut, slope[1])]), ((0, 1), (0, 0)))
+        direct = _with_border(direct, _join(cut, slope[1]))
     return Curvature(within, across, [direct])
+
+
+def through_recursion(cut: Cut, recursion: Recursion, local: Local, bordered: bool) -> Curvature:
+    """Returns `minus_hessians` for a function with a long scan."""
+    shared, data, _, weights = local
+
+    def of_row(row: Values, w: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def inputs(direct: jax.Array) -> Values:
+            return [*split_like(direct, cut.direct), *shared.rest, *row]
+
+        return expanded(recursion, inputs, _join(cut, cut.direct_values(shared)), -w)
+
+    # One row at a time, since its segments already fill the vector registers.
+    slopes, hessians = jax.lax.map(lambda each: of_row(*each), (data, weights))
+    slope, direct = slopes.sum(axis=0), hessians.sum(axis=0)
+    if bordered:
+        direct = _with_border(direct, slope)
+    within, across = (
+        jnp.zeros((len(weights), 0, size), weights.dtype) for size in (0, len(direct))
+    )
+    return Curvature(within, across, [direct])
+
+
+def _with_border(matrix: jax.Array, column: jax.Array) -> jax.Array:
+    return jnp.pad(jnp.column_stack([matrix, column]), ((0, 1), (0, 0)))
 
 
 def _hessian(f: Callable[..., PyTree], at: PyTree) -> list[list[jax.Array]]:

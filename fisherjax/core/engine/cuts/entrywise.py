@@ -113,6 +113,15 @@ def for_one_entry(program: Program, rank: int, dtype: np.dtype) -> Program:
     return Program(tuple(map(entry, program.inputs)), ops, tuple(map(entry, program.outputs)))
 
 
+def acts_on_entries(op: Op, dtype: np.dtype) -> bool:
+    """Whether `for_one_entry` can take the first axis from `op`."""
+    try:
+        _run_on_entry(op, 1, dtype)
+    except Entangled:
+        return False
+    return True
+
+
 def _run_on_entry(op: Op, rank: int, dtype: np.dtype) -> Callable[..., Sequence[Any]]:
     def shifted(*axes: int) -> tuple[int, ...]:
         if min(axes, default=rank) < rank:

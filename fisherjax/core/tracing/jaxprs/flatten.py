@@ -161,6 +161,14 @@ def body_of_call(op: Op, dtype: np.dtype) -> Program | None:
     return body if [v.shape for v in body.inputs] == [v.shape for v in op.inputs] else None
 
 
+def carries_of(body: Program, operands: Sequence[Var], results: Sequence[Var]) -> dict[Var, Var]:
+    """Returns each input of a loop's `body` that is carried, with the output that feeds it."""
+    # What a scan slices or stacks has one more axis outside. Carries end the other inputs.
+    whole = [v for v, w in zip(body.inputs, operands, strict=True) if v.shape == w.shape]
+    fed = [v for v, w in zip(body.outputs, results, strict=True) if v.shape == w.shape]
+    return dict(zip(whole[len(whole) - len(fed) :], fed, strict=True))
+
+
 def rewrite_bodies(
     op: Op, dtype: np.dtype, rewrite: Callable[[Program, Sequence[Var], dict[Var, Var]], Program]
 ) -> Op:
@@ -177,10 +185,7 @@ def rewrite_bodies(
         invars, outvars = opened(closed)[0].invars, opened(closed)[0].outvars
         # In every kind of control flow, the body's inputs are the last of the operands.
         program, operands = flatten(closed, dtype), op.inputs[len(op.inputs) - len(invars) :]
-        # What a scan slices or stacks has one more axis outside. Carries end the other inputs.
-        whole = [v for v, w in zip(program.inputs, operands, strict=True) if v.shape == w.shape]
-        fed = [v for v, w in zip(program.outputs, op.outputs, strict=True) if v.shape == w.shape]
-        carries = {} if op.name == "cond" else dict(zip(whole[::-1], fed[::-1], strict=False))
+        carries = {} if op.name == "cond" else carries_of(program, operands, op.outputs)
         program = rewrite(program, operands, carries)
         added.update(*(inner.names for inner in program.ops))
 
