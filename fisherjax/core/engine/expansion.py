@@ -9,11 +9,19 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import Curvature
 from fisherjax.core.engine.cuts.curvature import Local
+from fisherjax.core.engine.cuts.cut import Values, cut_of
+from fisherjax.core.engine.cuts.recursion import Shooting
+from fisherjax.core.engine.cuts.steps import Recursion, recursion_of
 from fisherjax.core.engine.domain import beyond_poles
 from fisherjax.core.engine.information import Information, Prepared
-from fisherjax.core.engine.passes import Flags
+from fisherjax.core.engine.job import Chunk
+from fisherjax.core.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.core.engine.values import gamma_rounding
-from fisherjax.core.runtime.arrays import PyTree
+from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.tracing.likelihood import Likelihood
+from fisherjax.core.tracing.program import total_size
+
+_WIDE, _MANY = 32, 8  # dense coefficients, and columns of a Hessian that are differentiated
 
 
 class Totals(NamedTuple):
@@ -61,3 +69,47 @@ class Expand(Information):
         matrix, gradient = self.assembled(prepared.shared, total)
         finite = jnp.isfinite(value) & jnp.isfinite(gradient) & jnp.isfinite(matrix)
         return Totals(value, gradient, matrix, *sizes, flags.including(~finite))  # type: ignore[call-arg]
+
+
+@dataclass(frozen=True)
+class Slopes(Pass):
+    """Gives one vector: the value, its `magnitude` and `past_poles`, and then the gradient."""
+
+    def start(self, arguments: Arguments) -> PyTree:
+        return jnp.zeros(3 + arguments.theta.size, self.dtype)
+
+    def step(self, arguments: Arguments, state: PyTree, chunk: Chunk) -> PyTree:
+        (theta, consts, _), (data, weights) = arguments, counted(self, arguments, chunk, False)
+        over_rows = partial(jax.vmap, axis_size=len(weights))
+
+        def loss(moved: jax.Array) -> tuple[jax.Array, jax.Array]:
+            values = over_rows(lambda row: self.likelihood.near(theta, row, consts)(moved))(data)
+            return -jnp.sum(weights * values), weights * values
+
+        if recursion := recursion_of(self.cut):
+            slope = partial(self._through, recursion, arguments)
+            gradient, terms = jax.lax.map(slope, (data, weights)).sum(axis=0), loss(theta)[1]
+        else:
+            gradient, terms = jax.grad(loss, has_aux=True)(theta)
+        past_poles = jnp.zeros((), self.dtype)
+        if poles := beyond_poles(self.likelihood):
+            beyond = over_rows(lambda row: poles(theta, *row, *consts)[0])(data)
+            past_poles += jnp.sum(beyond & weights.reshape(len(weights), -1).any(1))
+        return state + jnp.r_[-terms.sum(), abs(terms).sum(), past_poles, gradient]
+
+    def _through(self, recursion: Recursion, arguments: Arguments, row: PyTree) -> jax.Array:
+        (theta, consts, _), (data, weights), cut = arguments, row, self.cut
+
+        def inputs(moved: Array) -> Values:
+            direct = cut.direct_values(cut.share(jnp.asarray(moved), consts))
+            return [*direct, *cut.share(theta, consts).rest, *data]
+
+        return Shooting(recursion, inputs, theta, -weights).gradient()
+
+
+def gradient_is_cheap(likelihood: Likelihood) -> bool:
+    """Whether several gradients take less time than one Hessian."""
+    cut = cut_of(likelihood)
+    coefficients = sum(total_size(p.coefficients) for p in cut.predictors)
+    columns = total_size((*cut.etas, *cut.direct))
+    return coefficients >= _WIDE or columns >= _MANY

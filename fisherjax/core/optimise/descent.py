@@ -1,12 +1,10 @@
 """From a start to a point where the derivatives lead no further."""
 
-from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.newton import newton
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion, Objective, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
-from fisherjax.core.optimise.quasi_newton import quasi_newton
-from fisherjax.core.optimise.step import natural_units
+from fisherjax.core.optimise.quasi_newton import positive_matrix, quasi_newton
 from fisherjax.core.optimise.tolerances import epsilon
 from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.control import either, loop, when
@@ -35,10 +33,7 @@ def _across_kinks(first: Expand, found: Outcome, box: Box, effort: Effort) -> Ou
 
     The scores of a single row or of a total show no scale, so then the Hessian stands in for them.
     """
-    xp, units = namespace(found), natural_units(found.at)
-    units = xp.where(units > 0, units, 1)
-    values, vectors = eigh(xp.nan_to_num(found.at.matrix / units / units[:, None]))
-    positive = units[:, None] * (vectors * abs(values)) @ vectors.T * units
+    xp, positive = namespace(found), positive_matrix(found.at)
 
     def expand(theta: Array) -> Expansion:
         at = first(theta)

@@ -15,6 +15,7 @@ from fisherjax.core.optimise.confirm.confirmation import confirmed
 from fisherjax.core.optimise.newton import newton
 from fisherjax.core.optimise.objective import Effort, Expansion, Objective, Value
 from fisherjax.core.optimise.outcome import Outcome, Shape, Status, failure_at, unevaluated
+from fisherjax.core.optimise.quasi_newton import approach
 from fisherjax.core.optimise.tolerances import negligible
 from fisherjax.core.runtime.arrays import Array, is_traced, namespace
 from fisherjax.core.runtime.compiling import jit
@@ -62,6 +63,7 @@ def on_host(objective: Objective, watch: Watch | None) -> Objective:
         second=tolerant(objective.second, failure_at),
         first=tolerant(objective.first, failure_at),
         rough=tolerant(objective.rough, failure_at),
+        slopes=tolerant(objective.slopes, failure_at),
         value=tolerant(objective.value, lambda theta: Value(*np.full(3, np.nan, theta.dtype))),
     )
 
@@ -82,11 +84,21 @@ class _Attempts(NamedTuple):
     steps: Array
 
 
-def _search(objective: Objective, start: Array, box: Box, effort: Effort) -> Outcome:
-    xp, warm, is_warm = namespace(start), start, False
+def _warm_start(objective: Objective, start: Array, box: Box, effort: Effort) -> tuple[Array, Any]:
+    """Returns the end of the cheap stages, and whether it is worth a descent."""
+    warm, is_warm, guide = start, False, None
     if objective.rough is not None:
         rough = newton(objective.rough, start, box, effort._replace(enough=effort.closeness))
         warm, is_warm = rough.theta, rough.converged | (rough.status == Status.STALLED)
+        guide = rough.at
+    if objective.slopes is None or (guide and not is_warm):
+        return warm, is_warm
+    near = approach(objective.slopes, guide or objective.exact(start), warm, box, effort)
+    return (near.theta, True) if near.converged else (warm, is_warm)
+
+
+def _search(objective: Objective, start: Array, box: Box, effort: Effort) -> Outcome:
+    xp, (warm, is_warm) = namespace(start), _warm_start(objective, start, box, effort)
 
     def attempt(old: _Attempts) -> _Attempts:
         number, best, agreeing, steps = old

@@ -62,6 +62,7 @@ class Objective:
         first: With the outer products of the scores, if the Hessian is missing or may miss a kink.
         value: Without it, the derivatives are trusted, and no other start is tried.
         rough: A cheaper or safer stand-in, which brings the start closer.
+        slopes: Without a matrix, if that is much cheaper. It brings the start closer still.
         barrier: Minus the logarithms of the distances to the edges of the domain.
         landmarks: Gives numbers near which a parameter that has no effect may find one.
         knots: Gives, for a point, `Knots`.
@@ -72,6 +73,7 @@ class Objective:
     first: Expand | None = None
     value: Callable[[Array], Value] | None = None
     rough: Expand | None = None
+    slopes: Expand | None = None
     barrier: Expand | None = None
     landmarks: Callable[[], np.ndarray] | None = None
     knots: Callable[[Array], Knots] | None = None

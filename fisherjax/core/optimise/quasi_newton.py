@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fisherjax.core.linalg.factorings import inv
+from fisherjax.core.linalg.factorings import eigh, inv
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
@@ -22,6 +22,8 @@ _NUDGE = 0.1  # standard errors, from the best point to the start of the next ru
 _WOLFE = 0.9  # the share of its slope that a step may leave, or else it was too short
 _LEVEL_POWER = 0.5  # a decrement, or a gap between two runs, that is none: in observations
 _BELOW_NOISE = 100  # a gain so many times smaller than the noise of the value is none either
+_NEAR = 1e-5  # the decrement at which an approach ends, in observations
+_APPROACH_STEPS = 8  # for each parameter, after which Newton's method would have been cheaper
 _RIDGE_POWER = 0.85  # added to a unit diagonal, so that singular scores have an inverse
 
 
@@ -57,6 +59,24 @@ def quasi_newton(expand: Expand, start: Array, box: Box, effort: Effort) -> Outc
     runs, agreed, best = xp.asarray(0), xp.asarray(False), unevaluated(start)
     runs, agreed, best = loop(lambda s: ~s[1] & (s[0] < _RUNS), again, (runs, agreed, best))
     return best._replace(status=xp.where(best.converged & ~agreed, Status.STALLED, best.status))
+
+
+def approach(slopes: Expand, guide: Expansion, start: Array, box: Box, effort: Effort) -> Outcome:
+    """Returns a point from which Newton's method needs two steps, if the outcome is `converged`.
+
+    It runs on the host, and takes its first step by the matrix of `guide`.
+    """
+    matrix, steps = positive_matrix(guide), min(effort.steps, _APPROACH_STEPS)
+    effort = effort._replace(enough=_NEAR, steps=steps)
+    return _run(lambda theta: slopes(theta)._replace(matrix=matrix), start, box, effort)
+
+
+def positive_matrix(at: Expansion) -> Array:
+    """Returns its matrix with negative curvature turned positive."""
+    xp, units = namespace(at), natural_units(at)
+    units = xp.where(units > 0, units, 1)
+    values, vectors = eigh(xp.nan_to_num(at.matrix / units / units[:, None]))
+    return units[:, None] * (vectors * abs(values)) @ vectors.T * units
 
 
 def _step_limit(theta: Array, effort: Effort, units: Array) -> Array:
@@ -111,6 +131,8 @@ def _run(expand: Expand, start: Array, box: Box, effort: Effort) -> Outcome:
         ends = at_stake <= resolution(theta, here) * xp.sqrt(here.magnitude)
         at_kink = turned | (promised < effort.noise / _BELOW_NOISE)
         status = xp.where(ends, xp.where(at_kink, Status.KINK, Status.STALLED), Status.GOING)
+        is_near = taken & (promised < effort.enough * observation_size(here, effort))
+        status = xp.where(is_near, Status.CONVERGED, status)
         status = xp.where(begins & ~falls, Status.BAD_START, status)
         status = xp.where(is_unbounded(theta, here), Status.UNBOUNDED, status)
         heading = xp.where(taken, natural_units(here) * step, heading)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.engine.domain import barrier
-from fisherjax.core.engine.expansion import Expand
+from fisherjax.core.engine.expansion import Expand, Slopes
 from fisherjax.core.engine.fold import Plan, make_plan
 from fisherjax.core.engine.job import Job
 from fisherjax.core.engine.knots import knots, row_switches
@@ -48,6 +48,9 @@ class Term:
         found = found if is_traced(found) else jax.tree.map(np.asarray, found)
         if isinstance(self.job, Values):
             return Value(*found)
+        if isinstance(self.job, Slopes):
+            (value, magnitude, past_poles), failed = found[:3], ~np.isfinite(found).all()
+            return Expansion(value, found[3:], np.zeros(()), magnitude, 0.0, past_poles, failed)
         sums = (self.factor * total for total in found[:-1])
         return Expansion(*sums)._replace(failed=found.flags.failed, doubtful=found.flags.doubtful)
 
@@ -67,6 +70,10 @@ def term(problem: Problem, job: Job, is_rare: bool = False) -> Term:
 
 def expansion(problem: Problem, order: int, traced_weights: bool = False) -> Term:
     return term(problem, Expand(problem.likelihood, order, traced_weights, problem.unrolls))
+
+
+def slopes_alone(problem: Problem) -> Term:
+    return term(problem, Slopes(problem.likelihood, 1))
 
 
 def value_alone(problem: Problem) -> Term:

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fisherjax.core.engine.cuts.cut import cut_of
+from fisherjax.core.engine.cuts.steps import recursion_of
 from fisherjax.core.engine.domain import has_open_edges
+from fisherjax.core.engine.expansion import gradient_is_cheap
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.inputs.streams import traced_stream
 from fisherjax.core.optimise.box import Box
@@ -29,6 +32,7 @@ from fisherjax.inference.fitting.objective import (
     expansion,
     knot_finder,
     landmarks,
+    slopes_alone,
     value_alone,
 )
 from fisherjax.inference.fitting.squares import least_squares
@@ -95,11 +99,15 @@ def _objective(task: Task, exact: Sum, rough: Term | None, on_host: bool) -> Obj
     is_piecewise = any(switches(problem.likelihood) for problem in problems)
     needs_barrier = not task.no_hessian and (on_host or has_open_edges(data.likelihood))
     barriers = [term for problem in problems if needs_barrier and (term := barrier_term(problem))]
+    is_long = (rough and rough.factor > 1) or recursion_of(cut_of(data.likelihood))
+    by_slopes = on_host and is_long and not task.no_hessian and gradient_is_cheap(data.likelihood)
+    by_slopes = by_slopes and all(each.likelihood.modes(1).reverse for each in problems)
     return Objective(
         second=None if task.no_hessian else exact,
         first=task.expansion(1) if task.no_hessian or is_piecewise else None,
         value=Sum(list(map(value_alone, problems))),
         rough=Sum([rough, *(expansion(each, 2) for each in prior)]) if rough else None,
+        slopes=Sum(list(map(slopes_alone, problems))) if by_slopes else None,
         barrier=Sum(barriers) if barriers else None,
         landmarks=partial(landmarks, data) if on_host else None,
         knots=knot_finder(data),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import Curvature, columns, panels, products
 from fisherjax.core.engine.cuts.cut import Cut, Shared, Values
-from fisherjax.core.engine.cuts.recursion import expanded
+from fisherjax.core.engine.cuts.recursion import Shooting
 from fisherjax.core.engine.cuts.sizes import ChunkShape
 from fisherjax.core.engine.cuts.steps import Recursion
 from fisherjax.core.runtime.arrays import PyTree
@@ -118,7 +118,7 @@ def through_recursion(cut: Cut, recursion: Recursion, local: Local, bordered: bo
         def inputs(direct: jax.Array) -> Values:
             return [*split_like(direct, cut.direct), *shared.rest, *row]
 
-        return expanded(recursion, inputs, _join(cut, cut.direct_values(shared)), -w)
+        return Shooting(recursion, inputs, _join(cut, cut.direct_values(shared)), -w).expansion()
 
     # One row at a time, since its segments already fill the vector registers.
     slopes, hessians = jax.lax.map(lambda each: of_row(*each), (data, weights))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import columns
 from fisherjax.core.inputs.parameters import Shape, split
+from fisherjax.core.runtime.fusion import computed_once
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.modes import over_basis
-from fisherjax.core.tracing.program import Var, total_size
+from fisherjax.core.tracing.program import Op, Program, Var, total_size
 
 _IN_FLIGHT = 1 << 25  # numbers in the derivatives of intermediate values
 
@@ -39,7 +41,7 @@ def linearize(
     found: dict[Var, Linear] = {}
 
     def add(group: list[Var], constants: Sequence[Var] = ()) -> None:
-        part = body.program.part(inputs, [*group, *constants])
+        part = _with_parts_apart(body.program.part(inputs, [*group, *constants]))
         run = body.reversible(guard(part, inputs, [var for var in inputs if var in body.per_row]))
 
         def compute(at: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
@@ -64,6 +66,20 @@ def linearize(
         if var not in costly:
             add([var])
     return [found[var] for var in (*varying, *fixed)]
+
+
+def _with_parts_apart(program: Program) -> Program:
+    """Returns the same function, which finishes the parts of a complex value before it joins them.
+
+    A loop that interleaves the two is not vectorised, and XLA would fuse a whole waveform into it.
+    """
+
+    def apart(op: Op) -> Op:
+        if op.name == "stack" and program.made_by(op.inputs[0], "real"):
+            return replace(op, run=lambda *parts: op.run(*computed_once(parts)))
+        return op
+
+    return replace(program, ops=tuple(map(apart, program.ops)))
 
 
 def _jacobian(

@@ -9,6 +9,7 @@ results plus λ · end is exact.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from fisherjax.core.engine.cuts.assemble import pair_numbers
 from fisherjax.core.engine.cuts.cut import Values
 from fisherjax.core.engine.cuts.steps import Recursion
 from fisherjax.core.engine.cuts.taps import total_work
-from fisherjax.core.runtime.arrays import PyTree, replaced
+from fisherjax.core.runtime.arrays import Array, PyTree, replaced
 from fisherjax.core.tracing.modes import over_basis
 from fisherjax.core.tracing.program import split_like, total_size
 
@@ -107,70 +108,109 @@ class _Segments(NamedTuple):
         return [v.reshape(var.shape) for v, var in pairs], list(operands[state]), inputs
 
 
-def expanded(
-    recursion: Recursion, inputs: Callable[[jax.Array], Values], at: jax.Array, weights: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the gradient and the Hessian in δ of the weighted value at `inputs(at + δ)`."""
-    segments, parts, p = _Segments(recursion), recursion.parts, at.size
-    k, zero = total_size(recursion.moving_state), jnp.zeros_like(at)
+class Shooting:
+    """The value at `inputs(at + δ)`, times `weights`, as a function of δ near 0."""
 
-    def operands(step: jax.Array) -> list[jax.Array]:
-        return recursion.operands(*inputs(at + step))
+    def __init__(
+        self, recursion: Recursion, inputs: Callable[[Array], Values], at: jax.Array, weights: Array
+    ) -> None:
+        self.recursion, self.segments, self.weights = recursion, _Segments(recursion), weights
+        self.inputs, self.zero = lambda step: inputs(at + step), jnp.zeros_like(at)
+        self.results = recursion.results(*inputs(at))
+        self.starts = self.segments.starts(self._operands(self.zero))
+        series = enumerate(self.results[recursion.parts :])
+        self.unchanged = (
+            jnp.zeros(total_size(recursion.moving_state), at.dtype),
+            {i: jnp.zeros_like(v) for i, v in series if jnp.issubdtype(v.dtype, jnp.floating)},
+        )
+        self.last_adjoint, self.slopes = jax.grad(self._value, (1, 2))(self.zero, *self.unchanged)
 
-    def first_state(step: jax.Array) -> jax.Array:
-        return segments.flat(operands(step)[recursion.state])
+    def gradient(self) -> jax.Array:
+        """Returns it in reverse mode, for which the starts need not move."""
+        p, k = self.zero.size, self.last_adjoint.size
+        A, totals, _ = self._first_order(np.eye(p + k)[p:])
+        inside = partial(self._inside, self._adjoints(A, totals), np.zeros((len(A), k, p), A.dtype))
+        return self._direct_slope() + self._if_used(jax.grad(inside)(self.zero))
 
-    results, starts = recursion.results(*inputs(at)), segments.starts(operands(zero))
-    stacked = [i for i, var in enumerate(recursion.results.outputs[parts:]) if var.inexact]
+    def expansion(self) -> tuple[jax.Array, jax.Array]:
+        """Returns the gradient and the Hessian."""
+        p, k, recursion = self.zero.size, self.last_adjoint.size, self.recursion
+        jacobians, totals, outputs = self._first_order(np.eye(p + k))
+        last, S = jax.lax.scan(
+            lambda S, J: (J[:, :p] + J[:, p:] @ S, S),
+            jax.jacfwd(self._first_state)(self.zero),
+            jacobians,
+        )
+        inside = partial(self._inside, self._adjoints(jacobians[..., p:], totals[p:]), S)
 
-    def value(step: jax.Array, end: jax.Array, outputs: dict[int, jax.Array]) -> jax.Array:
+        def in_theta(J: jax.Array) -> jax.Array:
+            whole = J[:p] + jnp.einsum("ksb...,bkp->psb...", J[p:], S)
+            return jax.vmap(self.segments.joined)(whole)
+
+        def outside(step: jax.Array) -> jax.Array:
+            """Has the rest of the curvature. For a mere sum of outputs, XLA drops `in_theta`."""
+            changes = {i: jnp.tensordot(step, in_theta(J), 1) for i, J in outputs.items()}
+            return self._value(step, last @ step, changes)
+
+        slope = totals[:p].sum(axis=1) + jnp.einsum("kb,bkp->p", totals[p:], S)
+        most = max(1, _IN_FLIGHT // (recursion.length * (total_work(recursion.step.ops) + 1)))
+        return (
+            self._direct_slope() + self._if_used(slope + self.last_adjoint @ last),
+            _hessian(outside, self.zero, most) + self._if_used(_hessian(inside, self.zero, most)),
+        )
+
+    def _operands(self, step: jax.Array) -> list[jax.Array]:
+        return self.recursion.operands(*self.inputs(step))
+
+    def _first_state(self, step: jax.Array) -> jax.Array:
+        return self.segments.flat(self._operands(step)[self.recursion.state])
+
+    def _value(self, step: jax.Array, end: jax.Array, outputs: dict[int, jax.Array]) -> jax.Array:
         """Returns it with these changes in the results of the scan."""
-        series = [v + outputs[i] if i in outputs else v for i, v in enumerate(results[parts:])]
-        state = segments.moved(results[:parts], end)
-        return jnp.sum(weights * recursion.after(*state, *series, *inputs(at + step))[0])
+        parts = self.recursion.parts
+        state = self.segments.moved(self.results[:parts], end)
+        series = [v + outputs[i] if i in outputs else v for i, v in enumerate(self.results[parts:])]
+        return jnp.sum(self.weights * self.recursion.after(*state, *series, *self.inputs(step))[0])
 
-    unchanged = jnp.zeros(k, at.dtype), {i: jnp.zeros_like(results[parts + i]) for i in stacked}
-    last_adjoint, slopes = jax.grad(lambda changes: value(zero, *changes))(unchanged)
+    def _direct_slope(self) -> jax.Array:
+        return jax.grad(self._value)(self.zero, *self.unchanged)
 
-    def run(step: jax.Array, changes: jax.Array) -> PyTree:
-        return segments.run(operands(step), jax.vmap(segments.moved)(starts, changes), slopes)
+    def _if_used(self, value: jax.Array) -> jax.Array:
+        """Returns 0 for a scan in a branch that is not selected, which may be NaN."""
+        slopes = jax.tree.leaves((self.last_adjoint, self.slopes))
+        return jnp.where(jnp.array([v.any() for v in slopes]).any(), value, 0)
 
-    def first_order(unit: jax.Array) -> PyTree:
-        changes = jnp.broadcast_to(unit[p:], (segments.count, k))
-        return jax.jvp(run, (zero, jnp.zeros_like(changes)), (unit[:p], changes))[1]
+    def _run(self, step: jax.Array, changes: jax.Array) -> PyTree:
+        starts = jax.vmap(self.segments.moved)(self.starts, changes)
+        return self.segments.run(self._operands(step), starts, self.slopes)
 
-    ends, totals, outputs = jax.vmap(first_order)(jnp.eye(p + k, dtype=at.dtype))
-    jacobians = ends.transpose(1, 2, 0)  # (segments, k, p + k)
-    last, S = jax.lax.scan(
-        lambda S, J: (J[:, :p] + J[:, p:] @ S, S), jax.jacfwd(first_state)(zero), jacobians
-    )
-    first_adjoint, adjoints = jax.lax.scan(
-        lambda adjoint, each: (adjoint @ each[0][:, p:] + each[1], adjoint),
-        last_adjoint,
-        (jacobians, totals[p:].T),
-        reverse=True,
-    )
+    def _first_order(self, directions: np.ndarray) -> PyTree:
+        """Returns the derivatives of `_run` along (δ, c). The ends have segments first."""
+        p, shape = self.zero.size, (self.segments.count, self.last_adjoint.size)
 
-    def inside(step: jax.Array) -> jax.Array:
-        """Has the curvature that the scan and its operands add."""
-        ends, totals, _ = run(step, S @ step)
-        return totals.sum() + jnp.vdot(adjoints, ends) + first_adjoint @ first_state(step)
+        def along(direction: jax.Array) -> PyTree:
+            changes = jnp.broadcast_to(direction[p:], shape)
+            at = self.zero, jnp.zeros_like(changes)
+            if directions[:, :p].any():
+                return jax.jvp(self._run, at, (direction[:p], changes))[1]
+            return jax.jvp(partial(self._run, self.zero), at[1:], (changes,))[1]
 
-    def in_theta(J: jax.Array) -> jax.Array:
-        whole = J[:p] + jnp.einsum("ksb...,bkp->psb...", J[p:], S)
-        return jax.vmap(segments.joined)(whole)
+        ends, totals, outputs = jax.vmap(along)(directions.astype(self.zero.dtype))
+        return ends.transpose(1, 2, 0), totals, outputs
 
-    def outside(step: jax.Array) -> jax.Array:
-        """Has the rest of the curvature. If the value is a sum of outputs, it needs no `series`."""
-        return value(step, last @ step, {i: jnp.tensordot(step, J, 1) for i, J in series.items()})
+    def _adjoints(self, A: jax.Array, slopes: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns λ at the first state and at each end, from the derivatives in the starts."""
+        return jax.lax.scan(
+            lambda adjoint, each: (adjoint @ each[0] + each[1], adjoint),
+            self.last_adjoint,
+            (A, slopes.T),
+            reverse=True,
+        )
 
-    series = jax.tree.map(in_theta, outputs)
-    most = max(1, _IN_FLIGHT // (recursion.length * (total_work(recursion.step.ops) + 1)))
-    # A scan in a branch that is not selected may be NaN.
-    is_used = jnp.array([v.any() for v in jax.tree.leaves((last_adjoint, slopes))]).any()
-    slope = totals[:p].sum(axis=1) + jnp.einsum("kb,bkp->p", totals[p:], S) + last_adjoint @ last
-    slope, curvature = (jnp.where(is_used, v, 0) for v in (slope, _hessian(inside, zero, most)))
-    return slope + jax.grad(value)(zero, *unchanged), curvature + _hessian(outside, zero, most)
+    def _inside(self, adjoints: PyTree, S: Array, step: jax.Array) -> jax.Array:
+        """Returns a function with the curvature that the scan and its operands add."""
+        ends, totals, _ = self._run(step, S @ step)
+        return totals.sum() + adjoints[0] @ self._first_state(step) + jnp.vdot(adjoints[1], ends)
 
 
 def _hessian(f: Callable[[jax.Array], jax.Array], at: jax.Array, most: int) -> jax.Array:
