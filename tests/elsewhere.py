@@ -104,6 +104,38 @@ def plain():
     return in_arrays(dict) | local() | {"hac": hac, "rows": [5000]}
 
 
+def on_chosen_devices():
+    """No other device may be used, not even by a thread."""
+    _, second, third, _ = jax.devices()
+    used, put = set(), jax.device_put
+
+    def noting(*arguments):
+        leaves = jax.tree.leaves(placed := put(*arguments))
+        used.update(*(v.devices() for v in leaves if not isinstance(v, jax.core.Tracer)))
+        return placed
+
+    def calls(rows):
+        return inference(rows["y"], rows["x"], cluster=fj.cluster(FIRM), weights=rows["weights"])
+
+    def batch(items):
+        return {"batch": fj.batch(lambda v: jnp.sin(v * X).sum(axis=0), items)}
+
+    jax.device_put = noting
+    parts = [calls(put(ROWS, second)), batch(put(Y[:300], second))]
+    for name in "observed", "expected":
+        assert parts[0][name].devices() == {second}, name
+    assert parts[1]["batch"].devices() == {second}
+    used.clear()
+    with jax.default_device(third):
+        stream = fj.stream(lambda: [ROWS])
+        parts += [batch(Y[:300]), {"observed": fj.observed(loglik, PARAMS, stream).matrix}]
+    assert used == {third}, used
+    with jax.default_device("cpu"):
+        parts.append(batch(Y[:300]))
+    assert used == set(jax.devices())
+    return parts
+
+
 if __name__ == "__main__":
     output, mode, *cluster = sys.argv[1:]
     if mode == "processes":
@@ -123,6 +155,8 @@ if __name__ == "__main__":
                 {"observed": fj.observed(loglik, PARAMS, fj.stream(lambda: [ROWS])).matrix}
             )
             parts.append({"batch": fj.batch(lambda v: jnp.sin(v * X).sum(axis=0), Y[:300])})
+    elif mode == "chosen devices":
+        parts = on_chosen_devices()
     else:
         if mode == "as if accelerated":  # only fisherjax asks this way
             jax.default_backend = lambda: "gpu"

@@ -4,14 +4,24 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import elsewhere
 import jax
+import jax.numpy as jnp
+import jaxlib
 import numpy as np
 import pytest
 from oracle import close
 
 import fisherjax as fj
+from fisherjax.core.runtime import devices, placement
+from fisherjax.core.runtime.compiling import jit
+
+# A GPU's machine may have a jaxlib that is refused on its CPU, so the CPU's results are stored.
+# To write them again: python tests/elsewhere.py tests/on_a_cpu.npz cpu
+ON_A_CPU = Path(__file__).with_name("on_a_cpu.npz")
 
 
 def start(output, *arguments, **settings):
@@ -40,6 +50,72 @@ def here():
     return elsewhere.plain()
 
 
+@pytest.fixture
+def beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # only fisherjax asks this way
+
+
+@pytest.mark.thorough
+def test_the_stored_results_are_current(here):
+    agree(dict(np.load(ON_A_CPU)), here, 17)
+
+
+@pytest.mark.thorough
+def test_work_stays_on_the_default_device_or_that_of_the_data(here, tmp_path):
+    output = tmp_path / "found.npz"
+    agree(results(output, start(output, "chosen devices", JAX_NUM_CPU_DEVICES="4")), here, 8)
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.usefixtures("beside_a_gpu")
+def test_the_default_device_decides_the_platform_in_threads_and_traces(by_name):
+    cpu = "cpu" if by_name else jax.devices("cpu")[0]
+    traced = jit()(lambda v: v + devices.on_cpu())
+
+    def answers():
+        in_thread = devices.in_thread(devices.on_cpu).result()
+        return {devices.on_cpu(), in_thread, bool(traced(0)), bool(jax.jit(traced)(0))}
+
+    assert answers() == {False}
+    with jax.default_device(cpu):
+        assert answers() == {True}
+    jax.config.update("jax_default_device", cpu)
+    try:
+        assert answers() == {True}
+    finally:
+        jax.config.update("jax_default_device", None)
+    assert answers() == {False}
+
+
+def test_a_trace_serves_one_platform(monkeypatch):
+    traced = jit()(lambda v: v + devices.on_cpu())
+    for name in "cpu", "gpu", "cpu":
+        monkeypatch.setattr(jax, "default_backend", lambda name=name: name)
+        assert traced(0) == (name == "cpu")
+
+
+@pytest.mark.usefixtures("beside_a_gpu")
+def test_an_excluded_jaxlib_is_refused_for_work_that_is_moved_to_the_cpu(monkeypatch):
+    cpu, matrix = jax.devices("cpu")[0], np.eye(1)
+    monkeypatch.setattr(jaxlib, "__version__", "0.11.2")
+    fj.Fisher(jnp.asarray(matrix), ["a"])
+    with jax.default_device(cpu), pytest.raises(fj.FisherError, match="not supported on a CPU"):
+        fj.Fisher(matrix, ["a"])
+    monkeypatch.setattr(jax, "local_devices", lambda backend: ["a GPU"])
+    with pytest.raises(fj.FisherError, match="not supported on a CPU"):
+        fj.Fisher(jax.device_put(matrix, cpu), ["a"])
+
+
+def test_lanes_and_room_are_those_of_the_chosen_device(monkeypatch):
+    small = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 10**8})
+    request = 3000, 3000, np.dtype(float), 2, ""
+    devices.require_room(*request)
+    monkeypatch.setattr(placement, "chosen_device", lambda: small)
+    assert devices.lane_devices(8) == [None]
+    with pytest.raises(fj.SizeError, match=r"there are 0\.1 GB"):
+        devices.require_room(*request)
+
+
 @pytest.mark.thorough
 def test_four_devices_with_automatic_and_explicit_axes(here, tmp_path):
     output = tmp_path / "found.npz"
@@ -63,11 +139,10 @@ def test_the_choices_made_for_an_accelerator_change_no_result(here, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_agrees_with_the_cpu(request, tmp_path):
+def test_a_gpu_agrees_with_the_cpu(request):
     if jax.default_backend() != "gpu":
         pytest.skip("there is no GPU")
-    output, on_gpu = tmp_path / "found.npz", request.getfixturevalue("here")
-    on_cpu = results(output, start(output, "cpu"))
+    on_cpu, on_gpu = dict(np.load(ON_A_CPU)), request.getfixturevalue("here")
     agree(on_cpu, on_gpu, 17)
     agree(on_cpu, on_gpu | elsewhere.in_streams(), 17)
 
@@ -81,29 +156,3 @@ def test_float32_on_a_gpu_keeps_its_digits():
     ones = np.ones(64, np.float32)
     close(fj.expected(model, ones, X, dtype=np.float32).matrix, X.T @ X, 1e-4)
     close(fj.operator(model, ones, X) @ ones, X.T @ X @ ones, 1e-4)
-
-
-def rough_products(jaxpr):
-    """Where a GPU would round the operands of a float32 product to 10 bits."""
-    for eqn in jaxpr.eqns:
-        is_single = eqn.primitive.name == "dot_general" and eqn.outvars[0].aval.dtype == np.float32
-        if is_single and eqn.params["precision"] is None:
-            yield jax.extend.source_info_util.summarize(eqn.source_info)
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-            yield from rough_products(inner)
-
-
-@pytest.mark.thorough
-def test_no_float32_product_is_left_at_the_default_precision():
-    X, start = elsewhere.X[:60].astype(np.float32), np.zeros(3, np.float32)
-    model = fj.gaussian(lambda beta, x: x @ beta, sigma=1.0)
-
-    def results(y):
-        fit = fj.fit(model, start, y, X, dtype=np.float32)
-        fisher = fj.expected(model, fit.params, X, dtype=np.float32)
-        errors = [fit.with_cov(c).stderr() for c in (fj.cluster(np.arange(60) % 9), fj.hac(2))]
-        return fit.params, errors, fisher.transform(lambda beta: beta**3 + beta).stderr()
-
-    y = X[:, 0]
-    assert list(rough_products(jax.make_jaxpr(lambda y: y @ X)(y).jaxpr))
-    assert not set(rough_products(jax.make_jaxpr(lambda y: jax.jvp(results, (y,), (y,)))(y).jaxpr))

@@ -10,6 +10,7 @@ import jax
 from fisherjax.core.runtime.arrays import PyTree, is_traced
 from fisherjax.core.runtime.devices import on_cpu
 from fisherjax.core.runtime.internals import QUICK, is_outermost
+from fisherjax.core.runtime.placement import platform
 from fisherjax.core.runtime.varying import on_own_device
 
 # Each holds 2 to 4 MB and up to 80 memory maps, of which Linux allows a process 65,530.
@@ -31,7 +32,7 @@ def jit[Function: Callable[..., Any]](
             leaves, tree = jax.tree.flatten(rest)
             shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
             with _LOCK:  # or each thread would compile its own copy
-                program = _program(f, fixed, quick, donate, (tree, shapes))
+                program = _program(f, fixed, quick, donate, (tree, shapes, platform()))
             return on_own_device(program, *rest)
 
         return run
@@ -43,7 +44,10 @@ def jit[Function: Callable[..., Any]](
 def _program(
     f: Callable[..., Any], fixed: Any, quick: bool, donate: int | None, signature: Any
 ) -> Callable[..., PyTree]:
-    """Returns a function of its own for each `signature`, since JAX frees code only with that."""
+    """Returns a function of its own for each `signature`, since JAX frees code only with that.
+
+    The platform is part of it, because chunks and branches are chosen for one while tracing.
+    """
 
     def run(*args: PyTree) -> PyTree:
         known = dict(fixed)

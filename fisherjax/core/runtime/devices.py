@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import psutil
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fisherjax.core.runtime.internals import Tracer
+from fisherjax.core.runtime.placement import chosen_device, platform, usable_devices
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import DataError, FisherError, SizeError
 
@@ -25,7 +26,7 @@ _SURELY_FITS = 1 << 26  # bytes, for which the limits are not even read
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
 
 
 def cores() -> int:
@@ -58,11 +59,15 @@ def _memory_limit_files() -> Iterator[Path]:
 
 def in_thread[Result](f: Callable[..., Result], *arguments: object) -> Future[Result]:
     x64, mesh = jax.config.read("jax_enable_x64"), jax.sharding.get_mesh()
+    device = chosen_device()
 
-    @lenient
     def run() -> Result:  # a thread does not inherit its parent's context
-        with jax.enable_x64(x64), nullcontext() if mesh.empty else jax.set_mesh(mesh):
-            return f(*arguments)
+        with (
+            jax.enable_x64(x64),
+            jax.default_device(device),
+            nullcontext() if mesh.empty else jax.set_mesh(mesh),
+        ):
+            return lenient(partial(f, *arguments))()
 
     return _POOL.submit(run)
 
@@ -71,7 +76,7 @@ def lane_devices(most: int) -> list[jax.Device | None]:
     """Returns a device for each thread that feeds work from the host. None is the default one."""
     if not jax.sharding.get_abstract_mesh().empty:  # which decides where everything runs
         return [None]
-    devices = jax.local_devices()
+    devices = usable_devices()
     return list(devices) if len(devices) > 1 else [None] * (min(cores(), most) if on_cpu() else 1)
 
 
@@ -179,7 +184,7 @@ def require_room(rows: int, columns: int, dtype: np.dtype, copies: int, remedy: 
     size = rows * columns * dtype.itemsize
     if size < _SURELY_FITS:
         return
-    stats = jax.local_devices()[0].memory_stats() or {}
+    stats = usable_devices()[0].memory_stats() or {}
     memory = stats.get("bytes_limit") or host_memory()
     if copies * size > memory:
         raise SizeError(

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from fisherjax.core.runtime.internals import NEW_TRACE_FORMS, jaxlib_version
+from fisherjax.core.runtime.placement import platform, required_device
 from fisherjax.errors import FisherError
 
 _FIRST_SOUND = "0.12.2"  # as in pyproject.toml
@@ -29,7 +30,7 @@ _USUAL: tuple[tuple[Any, Any], ...] = (
 
 def _require_sound_compiler() -> None:
     """Refuses a jaxlib that this package excludes, which pip can be made to install."""
-    if _is_excluded(version := jaxlib_version()) and jax.default_backend() == "cpu":
+    if _is_excluded(version := jaxlib_version()) and platform() == "cpu":
         raise FisherError(
             f"jaxlib {version} is not supported on a CPU: some releases before "
             f"{_FIRST_SOUND} compile wrong numbers there. Run pip install --upgrade jax jaxlib."
@@ -45,12 +46,17 @@ def _is_excluded(version: str) -> bool:
 
 
 def lenient[**Arguments, Result](f: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Returns `f` under the usual settings. It is for whatever users or JAX call from outside."""
+    """Returns `f` under the usual settings, and on the device of any committed argument.
+
+    It is for whatever users or JAX call from outside.
+    """
 
     @wraps(f)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        _require_sound_compiler()
         with ExitStack() as stack:
+            if device := required_device((args, kwargs)):
+                stack.enter_context(jax.default_device(device))
+            _require_sound_compiler()
             for setting, usual in _USUAL:
                 if setting.value != usual:
                     stack.enter_context(setting(usual))
