@@ -19,6 +19,7 @@ from fisherjax.core.linalg.factorings import eigh
 from fisherjax.core.linalg.inverse import Inverse, diagonal, log_determinant
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless, on_host
 from fisherjax.core.runtime.compiling import jit_if_traced
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient, lenient_methods
 from fisherjax.core.tracing.booleans import seen_types
 from fisherjax.errors import DesignError
@@ -87,6 +88,7 @@ class Variance:
 
     fn: Callable[[PyTree], PyTree]
 
+    @with_full_products
     def __call__(self, F: Fisher) -> jax.Array:
         inverse, J = _inverse(F), self.jacobian(F)
         total = ((J @ inverse.generalised) * J).sum(axis=(-2, -1))

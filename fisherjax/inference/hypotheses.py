@@ -15,6 +15,7 @@ from fisherjax.core.linalg.inverse import diagonal, invert
 from fisherjax.core.optimise.box import Box
 from fisherjax.core.runtime.arrays import Array, Flag, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient, lenient_methods
 from fisherjax.core.verify.limits import at_or_around
 from fisherjax.errors import InferenceError
@@ -94,6 +95,7 @@ def _quadratic(name: str, gap: Array, V: Array, df: Any, ok: Flag) -> ChiSquared
 
 
 @lenient
+@with_full_products
 def wald_test(result: Fit, null: Mapping[str, Any] | Callable[..., Any]) -> ChiSquared:
     """Whether the estimate is too far from the null, by the fit's own covariance.
 
@@ -211,6 +213,7 @@ def lr_test(full: Fit, restricted: Fit) -> ChiSquared:
 
 
 @lenient
+@with_full_products
 def score_test(restricted: Fit) -> ChiSquared:
     """Whether the fixed parameters would move if they were free. It needs no full fit.
 

@@ -13,6 +13,7 @@ from fisherjax.core.inputs.parameters import Layout, Subset
 from fisherjax.core.linalg.inverse import Doubt, Inverse, diagonal, invert
 from fisherjax.core.linalg.onset import nan_along, onset_at_zero
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import FisherError, InferenceError, MatrixError, listing
 from fisherjax.inference.covariance.base import Covariance
@@ -112,6 +113,7 @@ class Fit(Estimates):
         return self._named("diverged", self._numbers.diverged)
 
     @property
+    @with_full_products
     def fisher(self) -> Fisher:
         """The inverse of `covariance()`, so that planning from it respects clusters and priors."""
         numbers, about = self._numbers, self._about

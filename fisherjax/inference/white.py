@@ -20,6 +20,7 @@ from fisherjax.core.runtime.arrays import (
     namespace,
 )
 from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.core.verify.joint.contributions import require_whole_parts
 from fisherjax.inference.hypotheses import ChiSquared, chi_squared, require, require_plain
@@ -31,6 +32,7 @@ _NUMBERS, _MOST_ROWS = 1 << 21, 1016  # in a chunk
 
 
 @lenient
+@with_full_products
 def information_test(result: Fit) -> ChiSquared:
     """Whether the outer products of the scores match minus the Hessians, as in a right model.
 

@@ -17,6 +17,7 @@ from fisherjax.core.linalg.inverse import Inverse
 from fisherjax.core.runtime.arrays import Array, PyTree, frozen, is_traced, namespace, nan_unless
 from fisherjax.core.runtime.compiling import jit_if_traced
 from fisherjax.core.runtime.devices import require_room
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.errors import DerivativeError, ModelError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
 from fisherjax.models.calling import attempt
@@ -33,6 +34,7 @@ class FirstOrder(NamedTuple):
     layout: Layout
 
 
+@with_full_products
 def jacobian(
     fn: _Function, layout: Layout, free: np.ndarray, values: Array, root: str = "value"
 ) -> FirstOrder:
@@ -120,6 +122,7 @@ def _on_known(fn: _Function, missing: frozenset[str], params: PyTree) -> PyTree:
 
 
 @jit_if_traced()
+@with_full_products
 def undetermined(jacobian: Array, inverse: Inverse) -> Array:
     """Returns which rows of `jacobian` lean into the null space."""
     xp, J = namespace((jacobian, inverse)), frozen(jacobian * inverse.scale[..., None, :])

@@ -26,6 +26,7 @@ from fisherjax.core.runtime.arrays import (
     nan_unless,
     on_host,
 )
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.core.runtime.settings import lenient_methods
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix import planning
@@ -225,6 +226,7 @@ class Fisher:
     def _on_host(self) -> tuple[Array, Doubt]:
         return jax.tree.map(on_host, (self._matrix, self._doubt))
 
+    @with_full_products
     def _reduced(self, found: Reduced, at: Fiducial) -> "Fisher":
         if not is_traced(found) and not np.isfinite(found.matrix).all():
             self._record.inverse()  # which says why

@@ -10,6 +10,7 @@ import numpy as np
 
 from fisherjax.core.linalg.inverse import Inverse, log_determinant
 from fisherjax.core.runtime.arrays import Array, is_traced, namespace, nan_unless
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.errors import MatrixError, ParameterError, listing
 from fisherjax.matrix.fiducial import Fiducial
 
@@ -62,6 +63,7 @@ def for_errors(errors: Array, goals: Array) -> Array:
     return nan_unless((goals > 0).all(), ((errors / goals) ** 2).max(axis=-1))
 
 
+@with_full_products
 def noncentrality(matrix: Array, inverse: Inverse, at: Fiducial, null: Any) -> Array:
     if unknown := [name for name in at.names if name in at.missing]:
         raise ParameterError(

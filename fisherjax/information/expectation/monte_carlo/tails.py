@@ -17,6 +17,7 @@ from fisherjax.core.inputs.keys import as_key
 from fisherjax.core.runtime.arrays import Array, PyTree, host_or_traced
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import when
+from fisherjax.core.runtime.precision import with_full_products
 from fisherjax.information.expectation.job import in_theta
 from fisherjax.information.expectation.monte_carlo.draws import SimulatedSums, Simulation
 
@@ -44,6 +45,7 @@ def heavy_tails(job: Simulation, problem: Problem, arguments: PyTree, sums: Simu
 
 
 @jit(0, 1, 2)
+@with_full_products
 def _has_heavy_tail(
     job: Simulation, n: int, draws: int, parameter: Any, arguments: tuple[Arguments, Any], rows: Any
 ) -> jax.Array:
