@@ -38,7 +38,7 @@ def inference(*data, cluster, **weights):
     }
 
 
-def in_arrays(place, traced=True):
+def in_arrays(place=dict, traced=True):
     y, x, weights = map(place(ROWS).get, ROWS)
     found = inference(y, x, cluster=fj.cluster(FIRM), weights=weights)
     if traced:
@@ -101,7 +101,7 @@ def in_shard_map():
 
 def plain():
     hac = fj.fit(loglik, PARAMS, Y, ROWS["x"], cov=fj.hac(4)).covariance()
-    return in_arrays(dict) | local() | {"hac": hac, "rows": [5000]}
+    return in_arrays() | local() | {"hac": hac, "rows": [5000]}
 
 
 def on_chosen_devices():

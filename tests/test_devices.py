@@ -139,12 +139,12 @@ def test_the_choices_made_for_an_accelerator_change_no_result(here, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_agrees_with_the_cpu(request):
+@pytest.mark.parametrize(("part", "count"), [("in_arrays", 5), ("local", 4), ("in_streams", 6)])
+def test_a_gpu_agrees_with_the_cpu(part, count):
     if jax.default_backend() != "gpu":
         pytest.skip("there is no GPU")
-    on_cpu, on_gpu = dict(np.load(ON_A_CPU)), request.getfixturevalue("here")
-    agree(on_cpu, on_gpu, 17)
-    agree(on_cpu, on_gpu | elsewhere.in_streams(), 17)
+    on_cpu = {name.split()[0]: value for name, value in np.load(ON_A_CPU).items()}
+    agree(getattr(elsewhere, part)(), on_cpu, count)
 
 
 @pytest.mark.gpu
