@@ -46,6 +46,11 @@ def rng():
 
 
 @pytest.fixture
+def beside_a_gpu(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # only fisherjax asks this way
+
+
+@pytest.fixture
 def compilations():
     """A list that gains an entry whenever XLA compiles."""
     events = []

@@ -50,11 +50,6 @@ def here():
     return elsewhere.plain()
 
 
-@pytest.fixture
-def beside_a_gpu(monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # only fisherjax asks this way
-
-
 @pytest.mark.thorough
 def test_the_stored_results_are_current(here):
     agree(dict(np.load(ON_A_CPU)), here, 17)

@@ -268,7 +268,7 @@ def test_every_public_function_is_lowered_or_runs_on_the_host():
 
 @pytest.mark.quick("criteria")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_a_gpu_gets_no_callback_no_cpu_call_and_no_rounded_product(case, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # only fisherjax asks this way
+@pytest.mark.usefixtures("beside_a_gpu")
+def test_a_gpu_gets_no_callback_no_cpu_call_and_no_rounded_product(case):
     found = faults(and_its_gradient(case), X)
     assert not found, str(found)
