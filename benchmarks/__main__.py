@@ -17,6 +17,7 @@ TOPICS = [
     "geometry",
     "calls",
     "loops",
+    "plots",
 ]
 
 if __name__ == "__main__":

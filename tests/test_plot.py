@@ -11,6 +11,8 @@ from matplotlib.patches import Ellipse
 from oracle import POLYNOMIAL, close
 
 import fisherjax as fj
+from fisherjax.inference import grids
+from fisherjax.inference.fitting.objective import Term
 
 plt.switch_backend("agg")
 Y = np.random.default_rng(0).normal(size=12)
@@ -72,6 +74,35 @@ def test_a_profile_and_a_surface():
     edge = ax.collections[0].get_paths()[0].vertices
     drop = result.loglik - normal(edge.T, Y[:, None]).sum(axis=0)
     close(np.median(drop), -np.log(0.32), 0.02)
+
+
+@pytest.mark.quick("False")
+@pytest.mark.parametrize("is_bounded", [False, True])
+def test_a_surface_fits_the_others_again_in_few_passes(is_bounded, monkeypatch):
+    """A bound on the third parameter, which part of the region reaches, needs the full search."""
+    t = np.linspace(0, 1, 12)
+    y = Y - np.polyval(np.polyfit(t, Y, 1), t)
+    least, most = 0.01, 1.1 * y.std() if is_bounded else np.inf
+
+    def line(p, y, t):
+        return stats.norm.logpdf(y, p[0] + p[1] * t, p[2])
+
+    result = fj.fit(line, [0.0, 0.0, y.std()], y, t, bounds={"theta[2]": (least, most)})
+    passes, searches = calls(monkeypatch, Term, "__call__"), calls(monkeypatch, grids, "held_fit")
+    ax = fj.plot.surface(result, ["theta[0]", "theta[1]"])
+    assert is_bounded or (len(passes) < 3000 and len(searches) < 250)
+    # The outer band has both contours for its edges.
+    a, b = ax.collections[0].get_paths()[1].vertices.T
+    residuals = y[:, None] - a - b * t[:, None]
+    sigma = np.minimum(np.sqrt((residuals**2).mean(axis=0)), most)
+    drop = float(result.loglik) - np.asarray(stats.norm.logpdf(residuals, 0, sigma)).sum(axis=0)
+    assert abs(drop[:, None] + np.log([0.32, 0.05])).min(axis=1).max() < 0.003
+
+
+def calls(monkeypatch, owner, name):
+    seen, f = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: seen.append(1) or f(*arguments))
+    return seen
 
 
 def test_score_histograms():

@@ -65,33 +65,12 @@ def _within_limits(solution: Solution) -> Box:
     return Box(np.where(ways < 0, theta, box.lo), np.where(ways > 0, theta, box.hi))
 
 
-def deviances(solution: Solution, index: np.ndarray, points: np.ndarray, most: float) -> np.ndarray:
-    """Returns the deviance on a grid of `points` for the parameters at `index`, fitting the rest.
-
-    It works outward from the estimate, each from its nearest neighbour. Beyond a point that is
-    above `most`, and where there is no fit, it gives NaN.
-    """
-    theta, flat, box = np.asarray(solution.theta), points.reshape(-1, len(index)), solution.box
-    # Between its kinks, a grid is dense enough to follow the best of the fits.
-    solution = replace(solution, objective=replace(solution.objective, may_bend=False))
-    cells = np.indices(points.shape[:-1]).reshape(points.ndim - 1, -1).T
-    spread = np.linalg.cholesky(np.atleast_2d(np.cov(flat.T)))
-    whitened = np.linalg.solve(spread, (flat - theta[index]).T)
-    distance = np.linalg.norm(cells - cells[np.linalg.norm(whitened, axis=0).argmin()], axis=1)
-    found, fits = np.full(len(flat), np.nan), np.tile(theta, (len(flat), 1))
-    with progress_line("profile", None) as show:
-        for n, i in enumerate(np.argsort(distance)):
-            beside = np.flatnonzero((abs(cells - cells[i]).max(axis=1) == 1) & (found < most))
-            inside = ((flat[i] >= box.lo[index]) & (flat[i] <= box.hi[index])).all()
-            if inside and (len(beside) or not n):
-                start = fits[beside[found[beside].argmin()]] if n else theta
-                fit = _held(solution, index, flat[i], start, lambda _: show(""))
-                if _is_usable(fit):
-                    found[i], fits[i] = 2 * (fit.at.value - solution.value), fit.theta
-    return found.reshape(points.shape[:-1])
+def held_tolerance(theta: np.ndarray) -> float:
+    """Returns the decrement at which a fit along a profile ends."""
+    return float(np.finfo(theta.dtype).eps ** _TOLERANCE_POWER)
 
 
-def _held(
+def held_fit(
     solution: Solution, index: np.ndarray, to: np.ndarray | float, start: np.ndarray, watch: Watch
 ) -> Outcome:
     """Returns the fit from `start`, with the parameters at `index` moved `to` a place and held."""
@@ -101,8 +80,7 @@ def _held(
     box = solution.box if is_lost else _within_limits(solution)
     start = np.clip(start, *box)
     box = box.holding(np.isin(np.arange(len(start)), index), start)
-    enough = np.finfo(start.dtype).eps ** _TOLERANCE_POWER
-    effort = solution.effort._replace(enough=enough, restarts=0)
+    effort = solution.effort._replace(enough=held_tolerance(start), restarts=0)
     return minimise(replace(solution.objective, rough=None), start, box, effort, watch)
 
 
@@ -129,8 +107,8 @@ class _Profile(NamedTuple):
         """Returns the first usable fit from `starts` or along the edges, or else a failure."""
         solution, failures = self.solution, []
         for start in starts:
-            found = _held(solution, np.array([self.i]), self.position(t), start, self.watch)
-            if _is_usable(found):
+            found = held_fit(solution, np.array([self.i]), self.position(t), start, self.watch)
+            if is_usable(found):
                 return found
             failures.append(found)
         objective, inside = on_host(solution.objective, self.watch), np.asarray(solution.theta)
@@ -165,7 +143,7 @@ def _end(profile: _Profile, z: float) -> float:
     while t > 0 and outer - inner.t > tolerance**_BRACKET_POWER * t:
         starts = [last.theta + (t - last.t) * slope, inner.theta, np.asarray(solution.theta)]
         found = profile.best_fit(t, starts)
-        if not _is_usable(found):
+        if not is_usable(found):
             if found.status != Status.BAD_START and t - inner.t < _DEAD_END * t:
                 raise FitError(
                     f"The profile of {profile.name} ends at {profile.position(t):.6g}, where the "
@@ -196,6 +174,6 @@ def _end(profile: _Profile, z: float) -> float:
     return profile.position(t) if t > 0 else bound
 
 
-def _is_usable(found: Outcome) -> bool:
+def is_usable(found: Outcome) -> bool:
     """Returns whether `found` has the highest likelihood, as it has even if the others diverge."""
     return bool(found.converged or found.levels_off or found.status == Status.NO_CURVATURE)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -18,13 +19,14 @@ from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.runtime.settings import lenient
 from fisherjax.errors import InferenceError, ParameterError
 from fisherjax.inference.estimates import quantile
-from fisherjax.inference.profile import deviances
+from fisherjax.inference.grids import Profiles, along_contours, profiled
 from fisherjax.inference.result import Fit
 from fisherjax.information import observed
 from fisherjax.models.model import ModelLike
 from fisherjax.plot.style import COLOURS, LEVELS, axes, deviance, ellipse, legend, plain
 
 _MOST = 36  # histograms
+_COARSE, _FINE = 21, 71  # points along a side of the grids that find a region, and that draw it
 _TOP = 1.7  # of a profile's axis, as a multiple of the deviance at the interval's ends
 
 
@@ -53,17 +55,18 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     solution, index, centre, covariance = _chosen(result, names, 2)
     cuts = [deviance(level) for level in LEVELS]
 
-    def evaluate(lo: Any, hi: Any, count: int) -> tuple[np.ndarray, ...]:
-        """Returns a grid along the ellipse's axes, in errors and as values, and its deviances."""
+    def spanning(lo: Any, hi: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a grid along the ellipse's axes, in errors and as values."""
         steps = np.stack(np.meshgrid(*np.linspace(lo, hi, count).T), axis=-1)
-        grid = centre + steps @ np.linalg.cholesky(covariance).T
-        return steps, grid, deviances(solution, index, grid, 3 * cuts[-1])
+        return steps, centre + steps @ np.linalg.cholesky(covariance).T
 
     for reach in (4, 8, 16):
-        steps, _, found = evaluate([-reach] * 2, [reach] * 2, 21)
-        if abs(covered := steps[found < cuts[-1]]).max() < reach:
+        steps, grid = spanning([-reach] * 2, [reach] * 2, _COARSE)
+        coarse = profiled(solution, index, grid, 3 * cuts[-1])
+        if abs(covered := steps[coarse.deviance < cuts[-1]]).max() < reach:
             break
-    _, grid, found = evaluate(covered.min(axis=0) - reach / 6, covered.max(axis=0) + reach / 6, 71)
+    steps, grid = spanning(covered.min(axis=0) - reach / 6, covered.max(axis=0) + reach / 6, _FINE)
+    found = along_contours(solution, index, grid, _interpolated(coarse, reach, steps), cuts)
     ax, (x, y), colour = axes(ax), np.moveaxis(grid, -1, 0), COLOURS[0]
     # The root of the deviance is close to a cone, which interpolates well.
     root, edges = np.sqrt(np.maximum(found, 0)), np.sqrt([0, *cuts])
@@ -87,6 +90,19 @@ def surface(result: Fit, names: str | Sequence[str], *, ax: Axes | None = None) 
     return ax
 
 
+def _interpolated(coarse: Profiles, reach: float, steps: np.ndarray) -> Profiles:
+    """Returns its values at `steps`, given that it spans `reach` each way. Beyond, they are NaN."""
+    ticks = np.linspace(-reach, reach, _COARSE)
+
+    def bilinear(values: np.ndarray) -> np.ndarray:  # SciPy's takes as long to import as to plot
+        for axis, at in enumerate((steps[:, 0, 1], steps[0, :, 0])):
+            along = partial(np.interp, at, ticks, left=np.nan, right=np.nan)
+            values = np.apply_along_axis(along, axis, values)
+        return values
+
+    return Profiles(bilinear(np.sqrt(np.maximum(coarse.deviance, 0))) ** 2, bilinear(coarse.fits))
+
+
 @lenient
 def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = None) -> Axes:
     """The profile deviance of one parameter, beside the parabola of its standard error.
@@ -97,7 +113,7 @@ def profile(result: Fit, name: str, *, level: float = 0.95, ax: Axes | None = No
     cut, error = quantile(level) ** 2, math.sqrt(variance)
     steps = np.sqrt(cut) * np.sinh(np.linspace(-2.5, 2.5, 121))
     x = centre + error * steps
-    found = deviances(solution, index, x[:, None], 3 * cut)
+    found = profiled(solution, index, x[:, None], 3 * cut).deviance
     shown = x[(found < _TOP * cut) | (steps**2 < _TOP * cut)]
     ax = axes(ax)
     lines = [
