@@ -12,7 +12,7 @@ import numpy as np
 
 import fisherjax as fj
 from benchmarks.measure import interleaved, seconds
-from benchmarks.report import header, ms, require_close, row
+from benchmarks.report import header, ms, require_close, row, scaled
 
 
 class Forecast(NamedTuple):
@@ -91,18 +91,14 @@ def first_call(name, is_ours):
     """In a process of its own, with the backend started."""
     forecast = CASES[name]()
     jax.block_until_ready(jnp.ones(1))
-    return seconds(partial(forecast.ours if is_ours else jax.jit(forecast.by_hand), forecast.items[0]))
+    return seconds(
+        partial(forecast.ours if is_ours else jax.jit(forecast.by_hand), forecast.items[0])
+    )
 
 
 def cold(*arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(first_call, *arguments).result()
-
-
-def scaled(matrices, like):
-    """On a unit diagonal, since the units of the parameters differ by many powers of ten."""
-    scale = np.sqrt(np.diagonal(like, axis1=-2, axis2=-1))
-    return matrices / scale[..., None] / scale[..., None, :]
 
 
 def in_a_batch(forecast, pause):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
-from functools import lru_cache, partial
+from functools import lru_cache
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 from fisherjax.core.inputs.data import Unreadable
 from fisherjax.core.inputs.frames import Unusable, as_arrays
 from fisherjax.core.runtime.arrays import Array, PyTree, aligned, is_traced
-from fisherjax.core.runtime.attempts import first_attempt
+from fisherjax.core.runtime.attempts import attempts
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.devices import cores, in_thread, lane_devices, on_cpu, require_room
 from fisherjax.core.runtime.internals import evaluate, is_from_callback, is_outermost
@@ -47,21 +47,15 @@ def batch(
             terminal or a notebook.
     """
     items, rebuilt = _mapped(args, in_axes)
-    n, trace = len(items[0]), partial(_trace, items=items)
-
-    def in_full(*item: Array) -> tuple[PyTree, bool]:
-        return fn(*rebuilt(item)), False
-
-    if is_outermost() and n:
-        first = trace(lambda *item: first_attempt(lambda: fn(*rebuilt(item))))
-        if first.runs_in_blocks:
-            return _in_blocks(first, partial(trace, in_full), items, progress)
-    whole = trace(in_full)
+    n, ways = len(items[0]), attempts(lambda *item: fn(*rebuilt(item)))
+    if is_outermost() and n and (first := _trace(ways[0], items)).runs_in_blocks:
+        return _in_blocks(first, ways[1:], items, progress)
+    whole = _trace(lambda *item: (fn(*rebuilt(item)), False), items)
     return whole.tree.unflatten(whole.compiled(whole.group(n), whole.consts, items))[0]
 
 
 class _Traced(NamedTuple):
-    """The function of one item. Its last result says if the item must be done again, in full."""
+    """The function of one item. Its last result says if the item needs a further attempt."""
 
     compiled: Callable[..., list[jax.Array]]
     consts: Sequence[Array]
@@ -93,9 +87,12 @@ def _trace(fn: Callable[..., PyTree], items: Sequence[Array]) -> _Traced:
 
 
 def _in_blocks(
-    first: _Traced, in_full: Callable[[], _Traced], items: Sequence[Array], progress: bool | None
+    first: _Traced,
+    others: list[Callable[..., PyTree]],
+    items: Sequence[Array],
+    progress: bool | None,
 ) -> PyTree:
-    """Returns the results of the `first` attempt, or of the second for the items that need one."""
+    """Returns the results of the `first` attempt, or of `others` for the items that need them."""
     n, numbers = len(items[0]), sum(shape.size for shape in first.shapes)
     require_room(n, numbers, np.dtype(float), 1, "Return less for each item, such as the errors.")
     found = [aligned((n, *shape.shape), shape.dtype) for shape in first.shapes]
@@ -109,8 +106,9 @@ def _in_blocks(
             _Dispatch(traced, group, group * steps, items, found).on(devices, index, show)
 
     fill(first, np.arange(n), "batch")
-    if len(again := np.flatnonzero(found[-1])):
-        fill(in_full(), again, "batch, with further checks")
+    for way in others:
+        if len(again := np.flatnonzero(found[-1])):
+            fill(_trace(way, items), again, "batch, with further checks")
     return first.tree.unflatten(jax.device_put(found))[0]
 
 

@@ -17,7 +17,8 @@ from fisherjax.core.inputs.data import Data, read, read_weights
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
 from fisherjax.core.inputs.streams import Feed, Stream
 from fisherjax.core.runtime.arrays import Array, PyTree
-from fisherjax.core.runtime.attempts import takes_shortcut
+from fisherjax.core.runtime.attempts import is_last_attempt, takes_shortcut
+from fisherjax.core.runtime.internals import is_outermost
 from fisherjax.core.runtime.precision import require_fitting, working_dtype
 from fisherjax.core.tracing.booleans import Types, with_booleans
 from fisherjax.core.tracing.likelihood import Likelihood
@@ -26,6 +27,8 @@ from fisherjax.core.verify.joint.whole_data import require_one_row
 from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.models.calling import contributions
 from fisherjax.models.model import Model, ModelLike, as_model
+
+_ROOM_IF_TRACED = 2000  # operations that hold constant terms. With more, XLA takes minutes
 
 
 @dataclass(frozen=True)
@@ -95,15 +98,17 @@ class Given:
             y, *x = data.arguments(values[skip:])
             return fn(self.layout.unravel(theta), list(values[:skip]) if skip else y, *x)
 
-        def may_fail() -> bool:
-            """A stream may be read only once, and an integral passes over a node that is NaN."""
-            return not (self.feed or unseen) and takes_shortcut()
+        def room() -> float:
+            # A stream may be read only once, and an integral passes over a node that is NaN.
+            if self.feed or unseen or is_last_attempt():
+                return math.inf
+            return 0 if takes_shortcut() else math.inf if is_outermost() else _ROOM_IF_TRACED
 
         def traced(types: Types) -> tuple[Likelihood, list[Array]]:
             responses = skip + sum(i < data.responses for i in data.numeric)
             vector = jax.ShapeDtypeStruct(self.theta.shape, working)
             known = origins if repairs else None
-            return trace(flat, vector, types, responses, owners, known, may_fail)
+            return trace(flat, vector, types, responses, owners, known, room)
 
         likelihood, consts, _ = with_booleans(traced, [*unseen, *self.row_types], working)
         used = [i - skip for i in likelihood.read if i >= skip]

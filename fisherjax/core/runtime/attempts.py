@@ -1,4 +1,4 @@
-"""A first attempt without what is seldom needed, so that only a second one has to compile that.
+"""A first attempt without what is seldom needed, so that only a later one has to compile that.
 
 A shortcut holds only at the level of JAX's transformations at which the attempt began. Inside a
 further `jit`, `vmap` or `grad`, nothing could report that it had failed.
@@ -7,7 +7,8 @@ further `jit`, `vmap` or `grad`, nothing could report that it had failed.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from enum import Enum, auto
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,18 @@ from fisherjax.core.runtime.internals import is_outermost, trace_level
 from fisherjax.errors import FisherError
 
 
+class _Stage(Enum):
+    """What an attempt at an item of a batch leaves out."""
+
+    CHECKS_AND_REPAIRS = auto()
+    REPAIRS = auto()
+    NOTHING = auto()
+
+
 class _Attempt(NamedTuple):
     level: object
-    notes: list[Any]
+    stage: _Stage
+    flags: list[Any]  # any of which calls for the next attempt
 
 
 _ITEM: ContextVar[_Attempt | None] = ContextVar("item", default=None)
@@ -28,10 +38,10 @@ _CALL: ContextVar[_Attempt | None] = ContextVar("call", default=None)
 
 
 @contextmanager
-def _begin(kind: ContextVar[_Attempt | None]) -> Iterator[list[Any]]:
-    token = kind.set(attempt := _Attempt(trace_level(), []))
+def _begin(kind: ContextVar[_Attempt | None], stage: _Stage) -> Iterator[list[Any]]:
+    token = kind.set(attempt := _Attempt(trace_level(), stage, []))
     try:
-        yield attempt.notes
+        yield attempt.flags
     finally:
         kind.reset(token)
 
@@ -41,24 +51,33 @@ def _current(kind: ContextVar[_Attempt | None]) -> _Attempt | None:
     return attempt if attempt and attempt.level == trace_level() else None
 
 
-def first_attempt[Result](item: Callable[[], Result]) -> tuple[Result, jax.Array]:
-    """Returns one traced item of a batch, and whether it must be computed again in full."""
-    with _begin(_ITEM) as flags:
-        return item(), jnp.array(flags, bool).any()
+def attempts[Result](item: Callable[..., Result]) -> list[Callable[..., tuple[Result, jax.Array]]]:
+    """Returns ever more thorough ways to trace an item, which also say if it needs the next."""
+
+    def attempt(stage: _Stage, *values: Any) -> tuple[Result, jax.Array]:
+        with _begin(_ITEM, stage) as flags:
+            return item(*values), jnp.array(flags, bool).any()
+
+    return [partial(attempt, stage) for stage in _Stage]
+
+
+def is_last_attempt() -> bool:
+    return (item := _current(_ITEM)) is not None and item.stage is _Stage.NOTHING
 
 
 def is_left_for_later(is_needed: Flag) -> bool:
-    """Whether the caller may skip some work, since an item that `is_needed` in is done again."""
-    if attempt := _current(_ITEM):
-        attempt.notes.append(is_needed)
-    return attempt is not None
+    """Whether the caller may skip a check, since an item that it `is_needed` in is done again."""
+    if (item := _current(_ITEM)) is None or item.stage is not _Stage.CHECKS_AND_REPAIRS:
+        return False
+    item.flags.append(is_needed)
+    return True
 
 
 def takes_shortcut() -> bool:
-    """Whether the caller may skip a step whose absence can only lead to NaN or to a refusal."""
-    if attempt := _current(_CALL):
-        attempt.notes.append(True)
-    return attempt is not None
+    """Whether the caller may skip a repair whose absence can only lead to NaN or to a refusal."""
+    if call := _current(_CALL):
+        call.flags.append(True)
+    return call is not None
 
 
 def with_shortcuts[**Arguments, Result](
@@ -68,18 +87,17 @@ def with_shortcuts[**Arguments, Result](
 
     @wraps(f)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not (is_outermost() or _current(_ITEM)):
+        if not ((item := _current(_ITEM)) or is_outermost()) or is_last_attempt():
             return f(*args, **kwargs)
-        with _begin(_CALL) as taken:
+        with _begin(_CALL, _Stage.REPAIRS) as taken:
             try:
                 result = f(*args, **kwargs)
             except FisherError:
                 if not taken:
                     raise
             else:
-                if taken and not is_outermost():
-                    for leaf in jax.tree.leaves(result):
-                        is_left_for_later(jnp.isnan(leaf).any())
+                if taken and item:
+                    item.flags.extend(jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result))
                 return result
         return f(*args, **kwargs)
 

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from fisherjax.core.tracing.primitives import MOVES, SPREADS, SUMS
-from fisherjax.core.tracing.program import Op, Program, Var
+from fisherjax.core.tracing.program import Op, Program, Var, total_size
 from fisherjax.core.tracing.ranges import range_of
 
 WIDEST = 1e-2  # a tolerance
 _CANCELS = 1e-3  # nearer than this to the special case, the general formula has lost digits
 _ROUNDED = 1e-10  # the same in one row, where a residual may be small by chance
 _ADJACENT = 1e-4  # the relative distance from a number such as 1 + 1e-8
+_GRID = 64  # entries, beyond which a value that outnumbers the parameters is a grid
 SIZES = "abs", "square", "integer_pow"
 _LINEAR = MOVES | SUMS | {"mul", "hold", "max", "select_n"}  # piece by piece
 _POWERS = {"div", "pow", "integer_pow", "square", "sqrt", "cbrt"}  # of the first operand
@@ -36,7 +37,7 @@ class Band(NamedTuple):
 
 def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[Var]) -> list[Band]:
     """Returns the `switches` that may mark out a special case."""
-    found = []
+    found, most = [], max(_GRID, total_size(active.intersection(program.inputs)))
     for op in (op for op in switches if op.name in ("eq", "ne", "sign")):
         operands = [*op.inputs, _zero_like(op.inputs[0])]
         size, other, *_ = sorted(operands, key=lambda var: var not in active)
@@ -46,6 +47,8 @@ def bands(program: Program, switches: Sequence[Op], active: set[Var], rows: set[
         for size, tolerance in (op.inputs, op.inputs[::-1]):
             is_size, is_shared = bool(program.made_by(size, *SIZES)), size not in rows
             is_threshold = op.name not in ("max", "min") and is_shared and tolerance not in rows
+            # Like rows, the points of a long grid come near a threshold by chance.
+            is_threshold &= program.origin(size, *SPREADS).size <= most
             moves = size in active and size.dtype.kind == "f"
             if moves and (is_size or is_threshold) and _may_be_narrow(tolerance, is_size):
                 found.append(Band(size, tolerance, is_shared))

@@ -1,5 +1,6 @@
 """The one trace: a user's function, as it behaves now, as a program that is compiled once."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -57,15 +58,15 @@ def trace(
     responses: int,
     owners: Sequence[Callable[..., object]],
     origins: Sequence[Callable[[], Origin]] | None,
-    may_fail: Callable[[], bool] = lambda: False,
+    room_if_long: Callable[[], float] = lambda: math.inf,
 ) -> tuple[Likelihood, list[Array]]:
     """Returns `fn(theta, *data)`, traced afresh, and the values that it closes over.
 
     An unchanged function gives the same `Likelihood` object, on which compiled code is keyed.
     The first `responses` of `data` belong to y. `owners` are the user's functions inside `fn`.
     Results after the first are `extras`. Only a function that is differentiated needs repairs, and
-    for those the `origins` of its data. If a long one `may_fail`, its constant terms are not held,
-    which can take ten times the operations of the function itself.
+    for those the `origins` of its data. `room_if_long` limits the operations that hold constant
+    terms, which can be ten times as many as the function's own.
     """
     dtype = np.dtype(theta.dtype)
 
@@ -93,14 +94,14 @@ def trace(
             *(origin() if is_used else Origin() for origin, is_used in pairs),
             *(origin_of(value, value.dtype, False, dtype) for value in consts),
         )
-    holds = count_equations(jaxpr) < _LONG or not may_fail()
-    if (known, holds) not in (members := family.members):
+    room = math.inf if count_equations(jaxpr) < _LONG else room_if_long()
+    if (known, room) not in (members := family.members):
         program = flatten(closed, dtype, hoist=changing)
         needed = known and _needed(program, known)
-        if (needed, holds) not in members:
-            members[needed, holds] = _analyse(program, len(data), responses, needed, holds)
-        members[known, holds] = members[needed, holds]
-    return members[known, holds], consts
+        if (needed, room) not in members:
+            members[needed, room] = _analyse(program, len(data), responses, needed, room)
+        members[known, room] = members[needed, room]
+    return members[known, room], consts
 
 
 def _needed(program: Program, origins: Sequence[Origin]) -> tuple[Origin, ...]:
@@ -156,7 +157,7 @@ class _Identity:
 
 
 def _analyse(
-    program: Program, leaves: int, responses: int, origins: Sequence[Origin] | None, holds: bool
+    program: Program, leaves: int, responses: int, origins: Sequence[Origin] | None, room: float
 ) -> Likelihood:
     theta, *rest = program.inputs
     used = {*program.consumers, *program.outputs}
@@ -167,7 +168,7 @@ def _analyse(
         pairs = list(zip(rest, origins, strict=True))
         infinite = [var for var, origin in pairs if origin.infinite]
         narrow = {var: origin.narrow for var, origin in pairs if origin.narrow is not None}
-        program = repair(program, Roles([theta], data, infinite, narrow, holds), theta.dtype)
+        program = repair(program, Roles([theta], data, infinite, narrow, room), theta.dtype)
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(
         replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras

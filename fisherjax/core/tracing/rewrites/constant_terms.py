@@ -33,13 +33,12 @@ _RECIPROCAL_ROOTS = {"sqrt": 2, "cbrt": 3}
 
 
 def hold_constant_terms(
-    program: Program, parameters: Iterable[Var], data: Iterable[Var], infinite: Iterable[Var]
+    program: Program, found: Singularities, data: Iterable[Var], room: float
 ) -> Program:
     """Returns the same function, with derivatives of 0 where the data make a term constant.
 
-    `infinite` are the inputs that may hold an inf.
+    If that takes more operations than there is `room` for, those derivatives stay NaN.
     """
-    found = Singularities.of(program, parameters, infinite)
     if not (singular := set(filter(found.is_singular, program.ops))):
         return program
     writer = _Writer(program, found, set(data))
@@ -49,6 +48,8 @@ def hold_constant_terms(
             special.get(op.name, writer.hold_around)(op)
         else:
             writer.ops.append(op)
+        if len(writer.ops) > len(program.ops) + room:
+            return program
     return replace(program, ops=tuple(writer.ops))
 
 

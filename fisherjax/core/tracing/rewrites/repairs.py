@@ -1,6 +1,7 @@
 """Rewrites that correct JAX's derivatives of a function, and keep its values where it has any."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
@@ -22,6 +23,7 @@ from fisherjax.core.tracing.rewrites.indices import check_indices, from_data
 from fisherjax.core.tracing.rewrites.mixtures import with_zero_weights
 from fisherjax.core.tracing.rewrites.rules import RULES
 from fisherjax.core.tracing.rewrites.single_precision import decide_narrowly
+from fisherjax.core.tracing.rewrites.singularities import Singularities
 from fisherjax.core.tracing.rewrites.spectra import with_traces
 from fisherjax.core.tracing.special_cases import bands
 
@@ -42,7 +44,7 @@ class Roles(NamedTuple):
     data: Sequence[Var] = ()
     infinite: Sequence[Var] = ()  # which may hold an inf
     narrow: Mapping[Var, np.dtype] = MappingProxyType({})  # their types before they were widened
-    holds_constants: bool = True  # False leaves NaN where the data make a term constant
+    room: float = math.inf  # operations that may be added to hold constant terms
 
 
 def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = False) -> Program:
@@ -104,8 +106,9 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
     rewritten = with_traces(with_zero_weights(rewritten, dtype), active)
     rewritten = rewritten.part(program.inputs, program.outputs)
-    if roles.holds_constants:
-        rewritten = hold_constant_terms(rewritten, roles.parameters, roles.data, roles.infinite)
+    if roles.room:
+        found = Singularities.of(rewritten, roles.parameters, roles.infinite)
+        rewritten = hold_constant_terms(rewritten, found, roles.data, roles.room)
         rewritten = rewritten.part(program.inputs, program.outputs)
     return check_indices(rewritten, roles.data, roles.parameters, dtype)
 
