@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.assemble import columns
+from fisherjax.core.engine.cuts.stages import in_stages
 from fisherjax.core.inputs.parameters import Shape, split
-from fisherjax.core.runtime.fusion import computed_once
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.modes import over_basis
-from fisherjax.core.tracing.program import Op, Program, Var, total_size
+from fisherjax.core.tracing.program import Var, total_size
 
 _IN_FLIGHT = 1 << 25  # numbers in the derivatives of intermediate values
 
@@ -41,8 +40,9 @@ def linearize(
     found: dict[Var, Linear] = {}
 
     def add(group: list[Var], constants: Sequence[Var] = ()) -> None:
-        part = _with_parts_apart(body.program.part(inputs, [*group, *constants]))
-        run = body.reversible(guard(part, inputs, [var for var in inputs if var in body.per_row]))
+        part = body.program.part(inputs, [*group, *constants])
+        guarded = guard(part, inputs, [var for var in inputs if var in body.per_row])
+        run = body.reversible(in_stages(guarded, list(wrt), body.per_row))
 
         def compute(at: list[jax.Array]) -> tuple[list[jax.Array], list[jax.Array]]:
             values = run(*at, *rest.values())
@@ -66,20 +66,6 @@ def linearize(
         if var not in costly:
             add([var])
     return [found[var] for var in (*varying, *fixed)]
-
-
-def _with_parts_apart(program: Program) -> Program:
-    """Returns the same function, which finishes the parts of a complex value before it joins them.
-
-    A loop that interleaves the two is not vectorised, and XLA would fuse a whole waveform into it.
-    """
-
-    def apart(op: Op) -> Op:
-        if op.name == "stack" and program.made_by(op.inputs[0], "real"):
-            return replace(op, run=lambda *parts: op.run(*computed_once(parts)))
-        return op
-
-    return replace(program, ops=tuple(map(apart, program.ops)))
 
 
 def _jacobian(
