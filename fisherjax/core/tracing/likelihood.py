@@ -1,7 +1,7 @@
 """A traced log-likelihood, and what can be told about its derivatives without running it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import jax
@@ -82,7 +82,7 @@ class Likelihood:
         """The operations through which a derivative can be finite and wrong."""
         ops = self.program.part(self.held_fixed.inputs, [self.value]).ops
         return [
-            op
+            replace(op, name="sign") if _reads_sign_bit(self.program, op) else op
             for op in ops
             if not self.active.isdisjoint(op.inputs)
             and op.name != "stop_gradient"  # before a factoring: see `stopped`
@@ -181,6 +181,17 @@ def is_root_of_square(program: Program, op: Op, residuals: set[Var]) -> bool:
         base = varying[0]
     square = program.made_by(base, "integer_pow", "square", "mul")
     return square is not None and len(set(square.inputs)) == 1
+
+
+def _reads_sign_bit(program: Program, op: Op) -> bool:
+    """Whether `op` takes the bits of a float only for the highest, as `copysign` does."""
+    if op.name != "bitcast_convert_type" or op.inputs[0].dtype.kind != "f":
+        return False
+    highest = 8 * op.outputs[0].dtype.itemsize - 1
+    return all(
+        use.name.startswith("shift_right") and np.array_equal(use.inputs[1].constant, highest)
+        for use in program.consumers.get(op.outputs[0], ())
+    )
 
 
 def never_switches(program: Program, op: Op) -> bool:
