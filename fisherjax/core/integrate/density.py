@@ -47,11 +47,11 @@ class Density:
         return jnp.concatenate([jnp.zeros((1, self.count), self.dtype), floor])
 
     def log(self, y: jax.Array) -> jax.Array:
-        return self._over(self.head.log, y)
+        return self.over(self.head.log, y)
 
     def scored(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the log-density, and the features (1, *score) on a new first axis."""
-        log, scores = self._over(self.head.scored, y)
+        log, scores = self.over(self.head.scored, y)
         found = log, self._stacked([jnp.ones_like(log)[None], *scores], y.shape[:-1])
         # Where the density is all but 0, a derivative of the score overflows, and has no weight.
         faint = log < np.log(jnp.finfo(self.dtype).tiny) / 3
@@ -60,7 +60,7 @@ class Density:
 
     def gaps(self, y: jax.Array) -> jax.Array:
         """Returns the values whose signs tell the density's pieces apart, on a new first axis."""
-        return self._over(self.head.gaps, y)
+        return self.over(self.head.gaps, y)
 
     def moved(self, step: jax.Array) -> "Density":
         """Returns these densities, with `step` added to the varying inputs of each."""
@@ -73,7 +73,7 @@ class Density:
         whole = [jnp.broadcast_to(part, (len(part), *shape)) for part in parts]
         return jnp.concatenate(whole) if whole else jnp.zeros((0, *shape), self.dtype)
 
-    def _over(self, f: Callable[..., PyTree], y: jax.Array) -> PyTree:
+    def over(self, f: Callable[..., PyTree], y: jax.Array) -> PyTree:
         """Returns `f(inputs, y)`. The nodes `y` are (..., densities), or (..., 1) if shared."""
 
         def at(node: jax.Array) -> PyTree:

@@ -68,6 +68,10 @@ class Stretch(NamedTuple):
         end, offset, _ = self._place(u)
         return end + offset, jnp.where(self.bounded, jnp.log(self.hi - self.lo) - jnp.abs(u), u)
 
+    def position_of(self, y: jax.Array) -> jax.Array:
+        """Returns u, if the lower end is finite."""
+        return jnp.log((y - self.lo) / jnp.where(self.bounded, self.hi - y, 1))
+
     def is_resolved(self, span: jax.Array, y: jax.Array) -> jax.Array:
         return span <= _NARROWEST * jnp.finfo(y.dtype).eps * jnp.abs(y)
 
@@ -157,6 +161,9 @@ class Run(NamedTuple):
     def at(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
         y, jacobian = self._line.at(u)
         return jnp.clip(jnp.floor(y), self.lo, self.hi), jnp.maximum(jacobian, 0)
+
+    def position_of(self, y: jax.Array) -> jax.Array:
+        return self._line.position_of(y + 0.5)
 
     def is_resolved(self, span: jax.Array, y: jax.Array) -> jax.Array:
         return span <= NODES / 2

@@ -73,7 +73,7 @@ class Integrand:
 
     def moments(self, values: list[Any], live: Flag) -> Moments:
         """Returns the moments. Only `second` has derivatives, and it is 0 where not finite."""
-        inputs, count = self._batched(values)
+        inputs, count = self.batched(values)
 
         def run(live: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, Moments]:
             size = max(1, _NUMBERS // self.numbers)
@@ -120,7 +120,7 @@ class Integrand:
         return total.reshape(n, *self.entries)
 
     def densities(self, values: list[jax.Array]) -> tuple[Density, Support]:
-        return self._densities(*self._batched(values))
+        return self._densities(*self.batched(values))
 
     def _integrate(self, live: jax.Array, inputs: list[jax.Array], count: int) -> Moments:
         live = jnp.broadcast_to(live, count)
@@ -132,7 +132,7 @@ class Integrand:
             inputs[own:]
         )
 
-    def _batched(self, values: list[jax.Array]) -> tuple[list[jax.Array], int]:
+    def batched(self, values: list[jax.Array]) -> tuple[list[jax.Array], int]:
         """Returns the values with a leading axis of densities or of 1, and the densities' count."""
         variables, located = (*self.seam.varying, *self.seam.fixed), dict(self.seam.locations)
         values = [

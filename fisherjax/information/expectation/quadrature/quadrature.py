@@ -10,15 +10,17 @@ import jax
 import numpy as np
 
 from fisherjax.core.engine.line import UNCAPPED, natural_scale
-from fisherjax.core.engine.passes import Flags
+from fisherjax.core.engine.passes import Arguments, Flags
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.parameters import ravel
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.control import when
 from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
+from fisherjax.information.expectation.affine.job import AffinePass, family_of
 from fisherjax.information.expectation.base import Expectation, Means, Measurements, OfLogs, Total
 from fisherjax.information.expectation.job import in_theta
 from fisherjax.information.expectation.quadrature.diagnosis import diagnose, not_regular
@@ -99,8 +101,19 @@ class Quadrature(Expectation):
     def _integral(self, look_nearby: bool) -> jax.Array:
         self.body.require_room()
         self.per_row.require_room()
-        matrix, flags = self.body.fold(self.per_row)
-        return self._checked(matrix, flags, look_nearby)
+        return self._checked(*self._folded(), look_nearby)
+
+    def _folded(self) -> tuple[Array, Flags]:
+        """Returns the matrix by the formula of an affine score, and by sums if that fails."""
+        body, sums = self.body, self.per_row
+        if not (family := family_of(self.integrand)):
+            return body.fold(sums)
+        seam, traced_weights = sums.seam, sums.traced_weights
+        formula = AffinePass(seam.body, 1, traced_weights, False, seam, self.integrand, family)
+        matrix, flags = formula.total(body)
+        if is_traced(flags):
+            return _unless_confirmed(sums, body.rows, body.arguments(), matrix, flags)
+        return body.fold(sums) if jax.device_get(flags).refused else (matrix, flags)
 
     def _checked(self, matrix: Array, flags: Flags, look_nearby: bool) -> jax.Array:
         direct, integrand = not is_traced((matrix, flags)), self.integrand
@@ -118,6 +131,13 @@ class Quadrature(Expectation):
             return checked
         is_biased = is_biased_nearby(body, self.per_row, verdict.information, direct)
         return checked if direct else nan_unless(~is_biased, checked)
+
+
+@jit(0)
+def _unless_confirmed(
+    sums: Integral, rows: Rows, arguments: Arguments, matrix: Array, flags: Flags
+) -> tuple[Array, Flags]:
+    return when(flags.refused, lambda: rows.fold(sums, arguments), (matrix, flags))
 
 
 def _with_typical_responses(whole: Problem, body: Problem, integrand: Integrand) -> Rows:

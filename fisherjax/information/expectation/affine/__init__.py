@@ -1,0 +1,1 @@
+"""The information without a sum, where the score is affine in y."""
