@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import jax
@@ -131,8 +131,7 @@ class GaussianPass(SeamPass):
 
     def _trace_root(self, linear: list[Linear]) -> jax.Array:
         def root(values: jax.Array, jacobian: jax.Array) -> jax.Array:
-            each = partial(self.kind(values).trace_root, size=self.seam.varying[0].size)
-            return jax.vmap(each, -1, -1)(jacobian).reshape(-1, jacobian.shape[-1])
+            return self.kind(values).trace_root(jacobian, self.seam.varying[0].size)
 
         jacobian = jnp.asarray(linear[_NOISE].jacobian)
         return _over_rows(root, len(jacobian), linear[_WHITENING].value, jacobian)

@@ -1,9 +1,12 @@
 """Finds from a head's program that it is a link, and then a family whose score is affine in y."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from fisherjax.core.engine.cuts.head import Head
 from fisherjax.core.tracing.primitives import COMPARISONS, LOGIC, MOVES, SMOOTH, SUMS
@@ -71,11 +74,17 @@ def affine_family(head: Head, discrete: bool) -> Family | None:
     fixed = head.inputs[head.varying_count :]
     part = program.part((u, *fixed, y), [value])
     fixed = tuple(var for var in fixed if var in part.consumers)
-    part = Program((u, *fixed, y), part.ops, part.outputs)
+    ops = (replace(op, run=_fractional_part) if op.name == "rem" else op for op in part.ops)
+    part = Program((u, *fixed, y), tuple(ops), part.outputs)
     if not _has_affine_score(part, discrete):
         return None
     link = Head(program.part(head.inputs, [u]), head.varying_count, 0, head.modes)
     return Family(link, Head(part, 1, 1, head.modes), tuple(map(head.inputs.index, fixed)))
+
+
+def _fractional_part(value: jax.Array, divisor: jax.Array) -> list[jax.Array]:
+    """Returns the remainder for a divisor of 1, in a fraction of the time."""
+    return [value - jnp.trunc(value)]
 
 
 def _last_bottleneck(head: Head) -> Var | None:
