@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import jax
@@ -15,7 +16,7 @@ from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import total_size
 from fisherjax.core.tracing.trace import trace
 from fisherjax.errors import FisherError, ModelError, ParameterError, listing
-from fisherjax.information.expected import expected
+from fisherjax.information.expected import expectation_for, expected, fisher_of
 from fisherjax.models.model import ModelLike, as_model
 
 _BLOCK, _LARGE_BLOCK, _MANY = 16, 1024, 20_000  # points in one call: for few, and for `_MANY`
@@ -32,6 +33,7 @@ class Field:
     consts: list[Array]
     layout: Layout | Subset
     tolerance: float = _EXACT  # to which its integrals can be taken
+    fallback: Callable[[], "Field"] | None = None  # for the points at which `traced` is not finite
 
     def __call__(self, thetas: np.ndarray) -> np.ndarray:
         return self._map(thetas, slopes=False)[0]
@@ -45,7 +47,12 @@ class Field:
         size = _BLOCK if n < _MANY else _LARGE_BLOCK
         blocks = np.resize(thetas, (-(-n // size), size, thetas.shape[1]))
         found = [_evaluate(self.traced, slopes, block, self.consts) for block in blocks]
-        return [np.concatenate(parts)[:n] for parts in zip(*found, strict=True)]
+        results = [np.concatenate(parts)[:n] for parts in zip(*found, strict=True)]
+        failed = ~np.isfinite(np.hstack([v.reshape(n, -1) for v in results])).all(axis=1)
+        if self.fallback and failed.any():
+            for old, new in zip(results, self.fallback()._map(thetas[failed], slopes), strict=True):
+                old[failed] = new
+        return results
 
     def refuse(self, theta: np.ndarray, context: str) -> NoReturn:
         """Raise what a direct call raises at this point."""
@@ -67,15 +74,25 @@ def field(fn: Callable[[Array], Array], layout: Layout | Subset, owners: Sequenc
 
 
 def metric(model: ModelLike, layout: Layout, x: PyTree, options: dict[str, Any]) -> Field:
-    simulated = []
+    """Returns the information. A stage of it is traced and compiled only once a point needs it."""
 
-    def matrix(theta: Array) -> jax.Array:
-        F = expected(model, layout.unravel(theta), x, **options)
-        simulated.append(F.mc_error is not None)
-        return F.matrix
+    def direct(theta: Array) -> jax.Array:
+        return expected(model, layout.unravel(theta), x, **options).matrix
 
-    found = field(matrix, layout, as_model(model).sources)
-    return replace(found, tolerance=_SIMULATED) if simulated[0] else found
+    def stage(i: int) -> Field:
+        seen = []
+
+        def matrix(theta: Array) -> jax.Array:
+            stages = expectation_for(model, layout.unravel(theta), x, **options).stages()
+            seen.append((stages[i].is_exact, i + 1 < len(stages)))
+            return fisher_of(stages[i]).matrix
+
+        found, (is_exact, has_next) = field(matrix, layout, as_model(model).sources), seen[0]
+        fallback = cache(partial(stage, i + 1)) if has_next else None
+        tolerance = _EXACT if is_exact else _SIMULATED
+        return replace(found, direct=direct, tolerance=tolerance, fallback=fallback)
+
+    return stage(0)
 
 
 def two_points(a: PyTree, b: PyTree, traced: bool = False) -> tuple[Any, Any, Layout]:

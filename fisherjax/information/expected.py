@@ -48,6 +48,21 @@ def expected(
         RegularityError: If the model is not a density, or its information is not finite.
         FisherError: As for `observed`. Under a transformation, a fault in the values gives NaN.
     """
+    options = {"weights": weights, "key": key, "draws": draws, "dtype": dtype}
+    return fisher_of(expectation_for(model, params, x, **options))
+
+
+def expectation_for(
+    model: ModelLike,
+    params: PyTree,
+    x: PyTree,
+    *,
+    weights: Any = None,
+    key: jax.Array | None = None,
+    draws: int | None = None,
+    dtype: DTypeLike | None = None,
+) -> Expectation:
+    """Returns the expectation that the arguments of `expected` describe."""
     model = as_model(model)
     given = gather(model, params, None, x, weights, dtype)
     if given.joint and weights is not None:
@@ -55,7 +70,7 @@ def expected(
             "The expected information of a joint model is that of its whole data set, and takes "
             "no weights. For n such data sets, use n * F."
         )
-    return fisher_of(expectation_of(model, given, key, draws))
+    return expectation_of(model, given, key, draws)
 
 
 def fisher_of(expectation: Expectation) -> Fisher:

@@ -39,15 +39,18 @@ class Moments(NamedTuple):
     jumps: jax.Array
 
 
-def integrate(density: Density, support: Support, live: jax.Array) -> Moments:
-    """Returns the moments of the `live` densities. `support` is batched like their inputs."""
+def integrate(density: Density, support: Support, live: jax.Array, marches: bool = True) -> Moments:
+    """Returns the moments of the `live` densities. `support` is batched like their inputs.
+
+    Unless it `marches`, a sum that needs more than its first terms has an infinite error.
+    """
     level = jnp.zeros(density.count, density.dtype)
     if not density.normalized:
         level = _add_atoms(density, support, level, Sums.empty(density)).top
         level = jnp.where(jnp.isfinite(level), level, 0)
     sums = _add_atoms(density, support, level, Sums.empty(density))
     if support.intervals or support.ranges:
-        level, sums = _attempts(density, support, live, sums)
+        level, sums = _attempts(density, support, live, sums, marches)
 
     mass = sums.moments[0, 0]
     error = relative(sums.error, diagonal(sums.moments) + density.noise_floor * mass)
@@ -66,6 +69,11 @@ def mass_tolerance(error: jax.Array) -> jax.Array:
     return 4 * (tolerance(error.dtype) + error)
 
 
+def has_first_terms(support: Support, normalized: bool) -> bool:
+    """Whether a sum is first tried from the lowest count up, until its mass is 1."""
+    return normalized and len(support.ranges) == 1 and not support.intervals
+
+
 def typical(density: Density, support: Support) -> jax.Array:
     """Returns for each density some y that is not improbable."""
     if not (support.intervals or support.ranges):
@@ -80,7 +88,7 @@ def typical(density: Density, support: Support) -> jax.Array:
 
 
 def _attempts(
-    density: Density, support: Support, live: jax.Array, atoms: Sums
+    density: Density, support: Support, live: jax.Array, atoms: Sums, marches: bool
 ) -> tuple[jax.Array, Sums]:
     """Returns the level and the sums. While mass is missing, it looks harder for a mode.
 
@@ -109,10 +117,12 @@ def _attempts(
 
     level = jnp.full(density.count, 0 if normalized else jnp.nan, density.dtype)
     sums = atoms
-    if normalized and len(support.ranges) == 1 and not support.intervals:
+    if has_first_terms(support, normalized):
         run = Run(*map(jnp.asarray, support.ranges[0]))
         sums, finished = _add_first_terms(density, run, live, atoms)
         live &= ~finished | is_short(sums)
+    if not marches:
+        return level, sums._replace(error=jnp.where(live, jnp.inf, sums.error))
     return while_live(attempt, (jnp.asarray(0), live, level, sums), len(_FINENESS))[2:]
 
 

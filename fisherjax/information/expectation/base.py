@@ -113,6 +113,13 @@ class Expectation(ABC):
         """Returns the expectation at other parameters."""
         return replace(self, given=replace(self.given, theta=theta))
 
+    def stages(self) -> list[Self]:
+        """Returns ways to take a traced `total`, each for where those before it give NaN.
+
+        A caller that sees the values need not compile the later ones until then.
+        """
+        return [self]
+
     def measure(self) -> Measurements:
         """Returns what can be told of the model even if `total` refuses it."""
         return Measurements()

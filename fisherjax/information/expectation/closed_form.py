@@ -60,7 +60,7 @@ class ClosedForm(Expectation):
     def total(self, look_nearby: bool = False) -> Total:
         self.body.require_room()
         self.per_row.require_room()
-        return Total(checked_matrix(self.body, 1, *self.body.fold(self.per_row)))
+        return Total(checked_matrix(self.body, 1, *self.per_row.total(self.body)))
 
     def verified(self, theta: Array, rows: Rows, matrix: Array, flags: Flags) -> Array:
         return checked_matrix(self.body.at(theta).on(rows), 1, matrix, flags)

@@ -113,6 +113,10 @@ class SeamPass(Information):
         jacobian = self.cut.width * (min(size, columns) - 1) + 2 * size * columns
         return chunk_shape(self.cut, self.modes, 1, alone, extra=max(jacobian, 0) + self.extra)
 
+    def total(self, problem: Problem) -> tuple[Array, Flags]:
+        """Returns the sum over the rows of the seam's body, and its flags."""
+        return problem.fold(self)
+
     def require_room(self) -> None:
         require_jacobian_room(self.seam, total_size((*self.cut.etas, *self.cut.direct)))
 

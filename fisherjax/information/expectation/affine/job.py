@@ -1,9 +1,8 @@
 """The pass that takes each row's information from the formula, and confirms it on extreme rows."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,11 @@ from fisherjax.core.engine.cuts.assemble import Curvature, products
 from fisherjax.core.engine.cuts.curvature import Local, from_factors
 from fisherjax.core.engine.information import Prepared
 from fisherjax.core.engine.job import Chunk
-from fisherjax.core.engine.passes import Arguments, Flags
+from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.problem import Problem
-from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.integrate.density import Density
 from fisherjax.core.integrate.segments import Run, Stretch
-from fisherjax.core.runtime.arrays import Array, PyTree, Scalar
+from fisherjax.core.runtime.arrays import Array, PyTree
 from fisherjax.core.tracing.program import Program, total_size
 from fisherjax.core.tracing.reversal import in_any_mode
 from fisherjax.information.expectation.affine.extremes import Extremes, Records
@@ -47,18 +45,8 @@ class AffinePass(SeamPass):
     family: Family
 
     def total(self, problem: Problem) -> tuple[Array, Flags]:
-        """Returns the matrix and the flags. Each block of a stream is confirmed by itself."""
-        rows = problem.rows
-        if not rows.is_stream:
-            return rows.fold(self, (problem.arguments(), np.asarray(rows.n, self.dtype)))
-
-        def consume(blocks: Iterator[Block]) -> PyTree:
-            parts = (problem.on(rows.of_block(block)) for block in blocks)
-            found = (self.total(part) for part in parts if part.rows.weights.any())
-            return reduce(_added, map(jax.device_get, found), nothing)
-
-        nothing = np.zeros((problem.theta.size,) * 2, self.dtype), Flags()
-        return reduce(_added, rows.blocks(consume))
+        n = np.asarray(problem.rows.n, self.dtype)
+        return problem.rows.fold(self, (problem.arguments(), n))
 
     @property
     def extra(self) -> int:
@@ -79,7 +67,9 @@ class AffinePass(SeamPass):
 
     def step(self, prepared: Prepared, state: PyTree, chunk: Chunk) -> PyTree:
         total, flags, records = state
-        total, flags = super().step(prepared, (total._replace(sums=self._no_extremes), flags), chunk)
+        total, flags = super().step(
+            prepared, (total._replace(sums=self._no_extremes), flags), chunk
+        )
         records = records.including(total.sums, chunk, prepared.common[1])
         return total._replace(sums=None), flags, records
 
@@ -133,7 +123,9 @@ class AffinePass(SeamPass):
         others = applies, stacked(features), stacked([*inputs, lo, hi])
         return (information, jnp.where(applies, slopes, 0)), others
 
-    def _members(self, inputs: list[jax.Array], lo: jax.Array, hi: jax.Array, count: int) -> Members:
+    def _members(
+        self, inputs: list[jax.Array], lo: jax.Array, hi: jax.Array, count: int
+    ) -> Members:
         kind = Run if self.integrand.support.ranges else Stretch
         return Members(self.family, Density(inputs, self.family.head, count, True), kind(lo, hi))
 
@@ -156,6 +148,3 @@ class AffinePass(SeamPass):
     def _no_extremes(self) -> Extremes:
         features = len(self._coefficients.outputs) + 4 * self._differs_beyond_u
         return Extremes.zeros(features, len(self._varying), self.dtype)
-
-
-_added = partial(jax.tree.map, np.add)

@@ -48,6 +48,7 @@ class Integrand:
     entries: tuple[int, ...]
     normalized: bool
     centred: bool = True  # whether a score must have mean zero
+    marches: bool = True  # or else a sum that needs more than its first terms does not settle
 
     @property
     def support(self) -> Support:
@@ -124,7 +125,7 @@ class Integrand:
 
     def _integrate(self, live: jax.Array, inputs: list[jax.Array], count: int) -> Moments:
         live = jnp.broadcast_to(live, count)
-        return integrate(*self._densities(inputs, count), live)
+        return integrate(*self._densities(inputs, count), live, self.marches)
 
     def _densities(self, inputs: list[jax.Array], count: int) -> tuple[Density, Support]:
         own = len(self.head.inputs)

@@ -10,24 +10,28 @@ import jax
 import numpy as np
 
 from fisherjax.core.engine.line import UNCAPPED, natural_scale
-from fisherjax.core.engine.passes import Arguments, Flags
+from fisherjax.core.engine.passes import Flags
 from fisherjax.core.engine.problem import Problem
 from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.parameters import ravel
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
-from fisherjax.core.runtime.control import when
+from fisherjax.core.runtime.internals import is_outermost
 from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
-from fisherjax.information.expectation.affine.job import AffinePass, family_of
 from fisherjax.information.expectation.base import Expectation, Means, Measurements, OfLogs, Total
-from fisherjax.information.expectation.job import in_theta
+from fisherjax.information.expectation.job import SeamPass, in_theta
 from fisherjax.information.expectation.quadrature.diagnosis import diagnose, not_regular
 from fisherjax.information.expectation.quadrature.integral import Integral
 from fisherjax.information.expectation.quadrature.integrand import Integrand, bind_support
 from fisherjax.information.expectation.quadrature.inversion import tabulated
 from fisherjax.information.expectation.quadrature.nearby import is_biased_nearby
+from fisherjax.information.expectation.quadrature.shortcuts import (
+    by_first_terms,
+    by_formula,
+    with_fallback,
+)
 from fisherjax.information.given import Given
 from fisherjax.models.model import Model
 
@@ -39,6 +43,7 @@ _DIFFERENCE = 1e-4  # the step for that, in standard errors of one observation
 class Quadrature(Expectation):
     traced: Problem
     integrand: Integrand
+    only: SeamPass | None = None  # the one pass of a stage
 
     method = "Integrated over the support."
 
@@ -61,6 +66,11 @@ class Quadrature(Expectation):
 
     def at(self, theta: Array) -> Self:
         return replace(self, given=replace(self.given, theta=theta), traced=self.whole.at(theta))
+
+    def stages(self) -> list[Self]:
+        if not (shortcut := self._shortcut):
+            return [self]
+        return [replace(self, only=job) for job in (shortcut, self.per_row)]
 
     def total(self, look_nearby: bool = False) -> Total:
         return Total(self._integral(look_nearby or not self.model.normalized))
@@ -104,16 +114,15 @@ class Quadrature(Expectation):
         return self._checked(*self._folded(), look_nearby)
 
     def _folded(self) -> tuple[Array, Flags]:
-        """Returns the matrix by the formula of an affine score, and by sums if that fails."""
         body, sums = self.body, self.per_row
-        if not (family := family_of(self.integrand)):
-            return body.fold(sums)
-        seam, traced_weights = sums.seam, sums.traced_weights
-        formula = AffinePass(seam.body, 1, traced_weights, False, seam, self.integrand, family)
-        matrix, flags = formula.total(body)
-        if is_traced(flags):
-            return _unless_confirmed(sums, body.rows, body.arguments(), matrix, flags)
-        return body.fold(sums) if jax.device_get(flags).refused else (matrix, flags)
+        if self.only:
+            return self.only.total(body)
+        shortcut = self._shortcut if is_outermost() else by_formula(sums)
+        return with_fallback(shortcut, sums, body) if shortcut else sums.total(body)
+
+    @property
+    def _shortcut(self) -> SeamPass | None:
+        return by_formula(self.per_row) or by_first_terms(self.per_row, self.body)
 
     def _checked(self, matrix: Array, flags: Flags, look_nearby: bool) -> jax.Array:
         direct, integrand = not is_traced((matrix, flags)), self.integrand
@@ -131,13 +140,6 @@ class Quadrature(Expectation):
             return checked
         is_biased = is_biased_nearby(body, self.per_row, verdict.information, direct)
         return checked if direct else nan_unless(~is_biased, checked)
-
-
-@jit(0)
-def _unless_confirmed(
-    sums: Integral, rows: Rows, arguments: Arguments, matrix: Array, flags: Flags
-) -> tuple[Array, Flags]:
-    return when(flags.refused, lambda: rows.fold(sums, arguments), (matrix, flags))
 
 
 def _with_typical_responses(whole: Problem, body: Problem, integrand: Integrand) -> Rows:
