@@ -162,3 +162,26 @@ MISTAKES = {
 def test_a_mistake_names_its_remedy(remedy):
     with pytest.raises(fj.ModelError, match=remedy):
         MISTAKES[remedy]()
+
+
+@pytest.mark.thorough
+def test_a_covariance_that_is_taken_in_bands_and_its_derivative():
+    t = np.linspace(0, 5, 487)
+
+    def mean(p, _=None):
+        return p[0] * t
+
+    def cov(p, _=None):
+        return p[0] * jnp.exp(-abs(t[:, None] - t) / p[1]) + jnp.diag(p[2] + t)
+
+    def got(p):
+        return fj.expected(fj.gaussian(mean, cov=cov), p).matrix
+
+    def want(p):
+        J, P = jax.jacfwd(mean)(p), jnp.linalg.inv(cov(p))
+        A = P @ jnp.moveaxis(jax.jacfwd(cov)(p), -1, 0)
+        return J.T @ P @ J + jnp.einsum("aij,bji->ab", A, A) / 2
+
+    (F, pull), (G, other) = jax.vjp(got, THETA), jax.vjp(jax.jit(want), THETA)
+    close(F, G)
+    close(pull(COV)[0], other(COV)[0], 1e-9)

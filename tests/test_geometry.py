@@ -188,3 +188,13 @@ def test_the_normal_has_the_least_location_information_for_its_variance():
     model = fj.Model(loglik, support.real)
     found = [fj.expected(model, 0.0, [power]).matrix[0, 0] for power in (1.5, 1.9, 2.0, 2.1, 4.0)]
     assert np.argmin(found) == 2 and float(found[2]) == pytest.approx(1, rel=1e-8)
+
+
+@pytest.mark.thorough
+def test_a_path_goes_on_where_small_counts_end():
+    """The first terms of the sum reach a mean of 9, and not one of 900."""
+
+    def loglik(p, y):
+        return stats.poisson.logpmf(jnp.abs(y), p)  # whose score is not seen to be affine
+
+    close(geometry.distance(fj.Model(loglik, support.counts), 9.0, 900.0), 2 * (30 - 3), 1e-7)
