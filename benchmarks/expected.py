@@ -6,7 +6,7 @@ import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy import stats
+from jax.scipy import special, stats
 
 import fisherjax as fj
 from benchmarks import cases
@@ -66,6 +66,35 @@ def poisson(rng, n, k, level=0):
     return loglik, beta, rng.poisson(np.exp(eta + level)), X
 
 
+def poisson_by_hand(rng, n, k, level):
+    _, *arguments = poisson(rng, n, k, level)
+
+    def loglik(beta, y, x):
+        eta = x @ beta + level
+        return y * eta - jnp.exp(eta) - special.gammaln(y + 1)
+
+    return loglik, *arguments
+
+
+def dense_covariance(rng, n=2000):
+    t, theta = jnp.asarray(rng.uniform(0, 10, n)), jnp.linspace(0.5, 1.5, 10)
+
+    def cov(p):
+        d = abs(t[:, None] - t)
+        smooth = p[0] * jnp.exp(-((d / p[1]) ** 2)) + p[2] / (1 + (d / p[3]) ** 2)
+        trend = p[6] + p[7] * jnp.outer(t, t)
+        return smooth + p[4] * jnp.exp(-d / p[5]) + trend + jnp.diag(p[8] + p[9] * t)
+
+    @jax.jit
+    def by_hand(p):
+        """The loop is faster than one batched product."""
+        inverse, changes = jnp.linalg.inv(cov(p)), jnp.moveaxis(jax.jacfwd(cov)(p), -1, 0)
+        A = jax.lax.map(lambda change: inverse @ change, changes)
+        return A.reshape(len(p), -1) @ A.mT.reshape(len(p), -1).T / 2
+
+    return fj.gaussian(lambda p: jnp.zeros(n), cov=cov), theta, None, partial(by_hand, theta), 1e-8
+
+
 def gamma_shape(rng, n, k):
     X, beta, _ = cases.regression(rng, n, k)
     return lambda b, y, x: stats.gamma.logpdf(y, jnp.exp(x @ b / 2)), beta, None, X
@@ -121,6 +150,12 @@ CASES = {
     ("Poisson 50k x 10, means near 3,000", "observed"): partial(
         against_observed, fj.support.counts, partial(poisson, n=50_000, k=10, level=8)
     ),
+    ("Poisson 50k x 10, means near 1e11", "observed"): partial(
+        against_observed, fj.support.counts, partial(poisson, n=50_000, k=10, level=25)
+    ),
+    ("Poisson by hand 1M x 3, means near 1e8", "observed"): partial(
+        against_observed, fj.support.counts, partial(poisson_by_hand, n=1_000_000, k=3, level=18)
+    ),
     ("multinomial 50k x 30, 8 classes", "observed"): partial(
         against_observed,
         fj.support.integers(0, 7),
@@ -133,6 +168,7 @@ CASES = {
         against_draws, draw_gamma, fj.support.positive, partial(gamma_shape, n=20_000, k=10)
     ),
     ("`gaussian` curve 1M, 10 parameters", "jacfwd"): curve,
+    ("`gaussian` covariance 2,000 x 2,000, 10 parameters", "inverse"): dense_covariance,
     ("`gaussian` ODE 2,000, 10 parameters", "jacfwd"): partial(ode, False),
     ("the same ODE with a support", "jacfwd"): partial(ode, True),
 }
