@@ -127,5 +127,5 @@ class Members:
 
 def _between(values: Sequence[jax.Array], scores: Sequence[jax.Array]) -> jax.Array:
     """Returns a line that has these two `values`, at the place where the score is 0."""
-    span = scores[1] - scores[0]
-    return values[0] * (scores[1] / span) - values[1] * (scores[0] / span)
+    scale = 1 / (scores[1] - scores[0])
+    return values[0] * (scores[1] * scale) - values[1] * (scores[0] * scale)
