@@ -172,7 +172,7 @@ def test_one_wrong_row_among_many_is_refused_in_any_lane():
     model, x = plus(lambda m, y, k: 1e-5 * k), rows(1, 30, 40_000)
     for row in 5, 39_990:
         x["k"] = 1.0 * (np.arange(40_000) == row)
-        with pytest.raises(fj.RegularityError, match="mass 1.00001") as caught:
+        with pytest.raises(fj.RegularityError, match=r"mass 1\.00001") as caught:
             fj.expected(model, BETA, x)
         assert list(caught.value.rows) == [row]
 

@@ -86,8 +86,9 @@ class AffinePass(SeamPass):
 
         columns = total_size((*self.cut.etas, *self.cut.direct))
         J = products(slopes.T[:, None], integrand.jacobian(linear, n, columns))
-        sides = (v.reshape(n, -1, columns) for v in (J, information[:, None, None] * J))
-        curvature = from_factors(*map(self.factor, sides), local.weights)
+        FJ = information[:, None, None] * J
+        left, right = (self.factor(v.reshape(n, len(J) // n, columns)) for v in (J, FJ))
+        curvature = from_factors(left, right, local.weights)
         extremes = Extremes.among(*jax.lax.stop_gradient((features, values)), counts)
         return curvature._replace(sums=extremes), flags
 
