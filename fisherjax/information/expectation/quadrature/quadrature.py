@@ -16,16 +16,22 @@ from fisherjax.core.engine.rows import Rows
 from fisherjax.core.inputs.parameters import ravel
 from fisherjax.core.runtime.arrays import Array, PyTree, is_traced, nan_unless
 from fisherjax.core.runtime.compiling import jit
+from fisherjax.core.runtime.internals import is_outermost
 from fisherjax.core.verify.checks import verify
 from fisherjax.core.verify.refusals import SpecialCase
 from fisherjax.core.verify.verdict import EXAMPLE_ROWS, Examples
 from fisherjax.information.expectation.base import Expectation, Means, Measurements, OfLogs, Total
-from fisherjax.information.expectation.job import in_theta
+from fisherjax.information.expectation.job import SeamPass, in_theta
 from fisherjax.information.expectation.quadrature.diagnosis import diagnose, not_regular
 from fisherjax.information.expectation.quadrature.integral import Integral
 from fisherjax.information.expectation.quadrature.integrand import Integrand, bind_support
 from fisherjax.information.expectation.quadrature.inversion import tabulated
 from fisherjax.information.expectation.quadrature.nearby import is_biased_nearby
+from fisherjax.information.expectation.quadrature.shortcuts import (
+    by_first_terms,
+    by_formula,
+    with_fallback,
+)
 from fisherjax.information.given import Given
 from fisherjax.models.model import Model
 
@@ -37,6 +43,7 @@ _DIFFERENCE = 1e-4  # the step for that, in standard errors of one observation
 class Quadrature(Expectation):
     traced: Problem
     integrand: Integrand
+    only: SeamPass | None = None  # the one pass of a stage
 
     method = "Integrated over the support."
 
@@ -59,6 +66,11 @@ class Quadrature(Expectation):
 
     def at(self, theta: Array) -> Self:
         return replace(self, given=replace(self.given, theta=theta), traced=self.whole.at(theta))
+
+    def stages(self) -> list[Self]:
+        if not (shortcut := self._shortcut):
+            return [self]
+        return [replace(self, only=job) for job in (shortcut, self.per_row)]
 
     def total(self, look_nearby: bool = False) -> Total:
         return Total(self._integral(look_nearby or not self.model.normalized))
@@ -99,8 +111,18 @@ class Quadrature(Expectation):
     def _integral(self, look_nearby: bool) -> jax.Array:
         self.body.require_room()
         self.per_row.require_room()
-        matrix, flags = self.body.fold(self.per_row)
-        return self._checked(matrix, flags, look_nearby)
+        return self._checked(*self._folded(), look_nearby)
+
+    def _folded(self) -> tuple[Array, Flags]:
+        body, sums = self.body, self.per_row
+        if self.only:
+            return self.only.total(body)
+        shortcut = self._shortcut if is_outermost() else by_formula(sums)
+        return with_fallback(shortcut, sums, body) if shortcut else sums.total(body)
+
+    @property
+    def _shortcut(self) -> SeamPass | None:
+        return by_formula(self.per_row) or by_first_terms(self.per_row, self.body)
 
     def _checked(self, matrix: Array, flags: Flags, look_nearby: bool) -> jax.Array:
         direct, integrand = not is_traced((matrix, flags)), self.integrand
