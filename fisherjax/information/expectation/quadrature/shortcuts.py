@@ -18,6 +18,7 @@ from fisherjax.core.inputs.blocks import Block
 from fisherjax.core.inputs.streams import traced_stream
 from fisherjax.core.integrate.moments import has_first_terms
 from fisherjax.core.runtime.arrays import Array, inside_jit, is_traced
+from fisherjax.core.runtime.attempts import is_left_for_later
 from fisherjax.core.runtime.compiling import jit
 from fisherjax.core.runtime.control import when
 from fisherjax.information.expectation.affine.job import AffinePass, family_of
@@ -55,6 +56,8 @@ def with_fallback(shortcut: SeamPass, sums: Integral, body: Problem) -> Summed:
         return _by_blocks(shortcut, sums, body)
     matrix, flags = shortcut.total(body)
     if is_traced(flags):
+        if is_left_for_later(flags.refused):
+            return matrix, flags
         return _when_refused(sums, body.rows, body.arguments(), matrix, flags)
     flags = jax.device_get(flags)
     return sums.total(body) if flags.refused else (matrix, flags)
