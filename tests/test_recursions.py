@@ -52,6 +52,18 @@ def markov(p, y):
     return logsumexp(jax.lax.scan(step, jnp.log(jnp.array([0.3, 0.7])), emissions)[0])
 
 
+def left_to_right(p, y):
+    """A log-probability of -inf in the start and among the moves."""
+    stay = jax.nn.log_sigmoid(jnp.array([p[0], -p[0]]))
+    moves = jnp.array([[stay[0], stay[1]], [-jnp.inf, 0]])
+
+    def step(belief, y):
+        joint = logsumexp(belief[:, None] + moves, axis=0) + stats.norm.logpdf(y, p[1:3], p[3])
+        return joint - logsumexp(joint), logsumexp(joint)
+
+    return jax.lax.scan(step, jnp.array([0, -jnp.inf]), y)[1]
+
+
 def backward(p, y):
     """With a counter and a lag in the state, and outputs that meet each other afterwards."""
 
@@ -94,7 +106,7 @@ def unselected(p, y):
 
 
 PLAIN = {with_gaps: with_safe_gaps, unselected: lambda p, y: -jnp.sum((p * y[:4]) ** 2)}
-MODELS = [garch, kalman, markov, backward, counted, two_scans, with_gaps, unselected]
+MODELS = [garch, kalman, markov, left_to_right, backward, counted, two_scans, with_gaps, unselected]
 AT = np.array([0.3, 0.2, 0.6, 0.4, 0.1, -0.2])
 
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.engine.cuts.abreast import abreast
 from fisherjax.core.engine.cuts.assemble import pair_numbers
 from fisherjax.core.engine.cuts.cut import Values
 from fisherjax.core.engine.cuts.steps import Recursion
@@ -29,7 +30,7 @@ _IN_FLIGHT = 1 << 27  # numbers that reverse mode may store
 
 
 class _Segments(NamedTuple):
-    """The steps in order, as (steps of a segment, segments). The first one begins with padding."""
+    """The steps in order, as (steps of a segment, ..., segments). The first begins with padding."""
 
     recursion: Recursion
 
@@ -46,10 +47,11 @@ class _Segments(NamedTuple):
         series = series[::-1] if self.recursion.reverse else series
         widths = [(self.padding, 0)] + [(0, 0)] * (series.ndim - 1)
         padded = jnp.pad(series, widths, "edge")
-        return padded.reshape(self.count, -1, *series.shape[1:]).swapaxes(0, 1)
+        steps = len(padded) // self.count
+        return jnp.moveaxis(padded.reshape(self.count, steps, *series.shape[1:]), 0, -1)
 
     def joined(self, divided: jax.Array) -> jax.Array:
-        series = divided.swapaxes(0, 1).reshape(-1, *divided.shape[2:])[self.padding :]
+        series = jnp.concatenate(jnp.moveaxis(divided, -1, 0))[self.padding :]
         return series[::-1] if self.recursion.reverse else series
 
     @property
@@ -57,25 +59,17 @@ class _Segments(NamedTuple):
         steps = jnp.arange(self.recursion.length + self.padding)
         return self.padding <= steps.reshape(self.count, -1).T
 
-    def advance(
-        self, constants: Values, state: Values, is_real: jax.Array, inputs: Values
-    ) -> PyTree:
-        """Returns the state after one step, and that step's outputs."""
-        results, parts = self.recursion.step(*constants, *state, *inputs), self.recursion.parts
-        new = [jnp.where(is_real, *pair) for pair in zip(results[:parts], state, strict=True)]
-        return new, results[parts:]
-
     def starts(self, operands: Values) -> list[jax.Array]:
         """Returns the state at the start of each segment, by running through them in order."""
         constants, state, inputs = self._roles(operands)
 
-        def segment(state: Values, steps: PyTree) -> PyTree:
-            def step(state: Values, each: PyTree) -> PyTree:
-                return self.advance(constants, state, *each)[0], None
+        def step(state: Values, each: PyTree) -> PyTree:
+            return _if_real(each[0], self.recursion.step(*constants, *state, *each[1]), state), None
 
+        def segment(state: Values, steps: PyTree) -> PyTree:
             return jax.lax.scan(step, state, steps)[0], state
 
-        steps = jax.tree.map(lambda v: v.swapaxes(0, 1), (self.is_real, inputs))
+        steps = jax.tree.map(lambda v: jnp.moveaxis(v, -1, 0), (self.is_real, inputs))
         return jax.lax.scan(segment, state, steps)[1]
 
     def run(self, operands: Values, starts: Values, weights: dict[int, jax.Array]) -> PyTree:
@@ -84,14 +78,17 @@ class _Segments(NamedTuple):
 
         def step(carry: PyTree, each: PyTree) -> PyTree:
             (state, total), (is_real, inputs, weights) = carry, each
-            state, outputs = self.advance(constants, state, is_real, inputs)
-            total += sum(jnp.sum(jnp.where(is_real, w, 0) * outputs[i]) for i, w in weights.items())
-            return (state, total), {i: outputs[i] for i in weights}
+            results = abreast(self.recursion.step, constants, [*state, *inputs])
+            outputs = {i: results[len(state) + i] for i in weights}
+            for i, w in weights.items():
+                total += (jnp.where(is_real, w, 0) * outputs[i]).reshape(-1, self.count).sum(axis=0)
+            return (_if_real(is_real, results, state), total), outputs
 
         zeros = jnp.zeros(self.count, self.recursion.moving_state[0].dtype)
         steps = self.is_real, inputs, jax.tree.map(self.divided, weights)
-        (ends, total), outputs = jax.lax.scan(jax.vmap(step), (list(starts), zeros), steps)
-        return jax.vmap(self.flat)(ends), total, outputs
+        first = [jnp.moveaxis(v, 0, -1) for v in starts]
+        (ends, total), outputs = jax.lax.scan(step, (first, zeros), steps)
+        return jax.vmap(self.flat, -1)(ends), total, outputs
 
     def flat(self, state: Values) -> jax.Array:
         return jnp.concatenate([state[i].ravel() for i in self.recursion.moving])
@@ -106,6 +103,11 @@ class _Segments(NamedTuple):
         # A constant that the step took in may have an axis of 1 for the steps.
         pairs = zip(operands[: state.start], self.recursion.step.inputs, strict=False)
         return [v.reshape(var.shape) for v, var in pairs], list(operands[state]), inputs
+
+
+def _if_real(is_real: jax.Array, results: Values, state: Values) -> list[jax.Array]:
+    """Returns the state that begins the `results` of a step. Padding leaves it as it was."""
+    return [jnp.where(is_real, new, old) for new, old in zip(results, state, strict=False)]
 
 
 class Shooting:
@@ -144,7 +146,7 @@ class Shooting:
         inside = partial(self._inside, self._adjoints(jacobians[..., p:], totals[p:]), S)
 
         def in_theta(J: jax.Array) -> jax.Array:
-            whole = J[:p] + jnp.einsum("ksb...,bkp->psb...", J[p:], S)
+            whole = J[:p] + jnp.einsum("k...b,bkp->p...b", J[p:], S)
             return jax.vmap(self.segments.joined)(whole)
 
         def outside(step: jax.Array) -> jax.Array:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
+import jax
+
 from fisherjax.core.engine.cuts.cut import Cut
 from fisherjax.core.engine.cuts.entrywise import acts_on_entries, for_one_entry
 from fisherjax.core.engine.cuts.taps import total_work
@@ -108,11 +110,12 @@ def _around(
         (fed, *body.ops, done),
         (*body.outputs[:parts], *finish.outputs),
     )
+    types = (jax.ShapeDtypeStruct(var.shape, var.dtype) for var in step.inputs)
     results = (*scan.outputs[:parts], *outputs)
     operands = program.part(program.inputs, (*constants, *scan.inputs[state], *series))
     after = program.part((*results, *program.inputs), program.outputs)
     return Recursion(
-        step=step,
+        step=flatten(jax.make_jaxpr(step.__call__)(*types), dtype),  # with its parts inlined
         operands=guard(operands, operands.inputs),
         results=program.part(program.inputs, results),
         after=guard(after, after.inputs),
