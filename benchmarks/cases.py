@@ -62,6 +62,14 @@ def curve(rng, n):
     return loglik, b, np.asarray(mean(b, t)) + b[9] * rng.normal(size=n), t
 
 
+def bumps(rng, n):
+    def loglik(p, y, t):
+        height, centre, width = p.reshape(3, 4)
+        return -((y - jnp.sum(height * jnp.exp(-(((t - centre) / width) ** 2)))) ** 2) / 2
+
+    return loglik, np.r_[np.ones(4), 0:4, np.full(4, 0.5)], rng.normal(size=n), rng.uniform(0, 3, n)
+
+
 def tobit(rng, n, k):
     def loglik(p, y, x):
         mu, sigma = x @ p["beta"], jnp.exp(p["log_sigma"])
@@ -126,6 +134,8 @@ CASES = [
         "Poisson 100k x 10, 1,000 groups", partial(group_effects, n=100_000, k=10, groups=1000), 100
     ),
     Case("curve 500k, 10 parameters", partial(curve, n=500_000), 3),
+    Case("multinomial 40k x 25, 9 classes", partial(multinomial, n=40_000, k=25, classes=9), 20),
+    Case("bumps 300k, 12 parameters", partial(bumps, n=300_000), 3),
     Case("logit 30k x 600", partial(logit, n=30_000, k=600)),
     Case("logit 3M x 3", partial(logit, n=3_000_000, k=3)),
     Case("multinomial 80k x 60, 3 classes", partial(multinomial, n=80_000, k=60, classes=3)),

@@ -127,8 +127,12 @@ def tobit(pause):
 
 def logit(pause):
     loglik, start, y, X = problem(cases.logit, n=500_000, k=50)
-    own = partial(ours, loglik, start, y, X)
-    side_by_side("logit 500k x 50", own, {"Logit": partial(with_logit, y, X)}, pause)
+    arguments = loglik, start, *jax.device_put((y, X))
+    peers = {
+        "Logit": partial(with_logit, y, X),
+        "jitted gradient, BFGS, hessian": by_hand(*arguments),
+    }
+    side_by_side("logit 500k x 50", partial(ours, *arguments), peers, pause)
 
 
 def many(pause):

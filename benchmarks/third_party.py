@@ -80,10 +80,35 @@ def psf():
     return Forecast(mean, np.array(10.0), theta * np.linspace(1, 1.5, 20)[:, None])
 
 
+def transit():
+    """A planet's light curve, with quadratic limb darkening."""
+    from jaxoplanet.light_curves import limb_dark_light_curve
+    from jaxoplanet.orbits import TransitOrbit
+
+    t = np.linspace(-0.1, 0.1, 2000)
+
+    def mean(theta):
+        duration, middle, impact, radius = theta[:4]
+        orbit = TransitOrbit(
+            period=3.0,
+            duration=duration,
+            time_transit=middle,
+            impact_param=impact,
+            radius_ratio=radius,
+        )
+        return limb_dark_light_curve(orbit, theta[4:])(t)
+
+    lo, hi = [0.1, -0.01, 0.2, 0.05, 0.2, 0.1], [0.15, 0.01, 0.7, 0.12, 0.4, 0.3]
+    return Forecast(mean, np.array(1e-4), np.random.default_rng(0).uniform(lo, hi, (300, 6)))
+
+
 CASES = {
     "ripple IMRPhenomD": partial(waveform, "IMRPhenomD"),
     "jax-cosmo shear": shear,
     "dLux PSF": psf,
+    # Nothing was tuned on these two.
+    "ripple IMRPhenomXAS": partial(waveform, "IMRPhenomXAS"),
+    "jaxoplanet transit": transit,
 }
 
 

@@ -1,1 +1,1 @@
-"""The two cuts of a likelihood: at its linear predictors, and where it meets y."""
+"""The cuts of a likelihood: at its linear predictors, where it meets y, and around a scan."""
