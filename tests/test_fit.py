@@ -23,6 +23,8 @@ from oracle import (
 )
 
 import fisherjax as fj
+from fisherjax.core.engine import fold
+from fisherjax.inference.fitting.objective import Term
 
 
 @pytest.mark.quick("60")
@@ -340,3 +342,19 @@ def test_a_complex_mean(rng):
     y = rng.normal(size=6) + 1j * rng.normal(size=6)
     result = fj.fit(fj.gaussian(lambda t: t[0] + 1j * t[1], 1), np.zeros(2), y)
     close([result.params, result.stderr()], [[y.mean().real, y.mean().imag], [12**-0.5] * 2])
+
+
+@pytest.mark.thorough
+def test_a_wide_regression_takes_two_hessians_of_all_its_rows(rng, monkeypatch):
+    monkeypatch.setattr(fold, "cores", lambda: 2)
+    X, passes, original = rng.normal(size=(40_000, 40)), [], Term.__call__
+    y = X.sum(axis=1) / 6 + rng.logistic(size=len(X)) > 0
+    monkeypatch.setattr(
+        Term, "__call__", lambda term, at: passes.append(term) or original(term, at)
+    )
+    result = fj.fit(lambda b, y, x: y * (x @ b) - jax.nn.softplus(x @ b), np.zeros(40), y, X)
+    p = 1 / (1 + np.exp(-X @ result.params))
+    cov, score = np.linalg.inv(X.T * p * (1 - p) @ X), X.T @ (y - p)
+    assert score @ cov @ score < 1e-16
+    close(result.stderr(), np.diag(cov) ** 0.5, 1e-7)
+    assert sum(term.job.order == 2 and term.rows.n == len(X) for term in passes) == 2

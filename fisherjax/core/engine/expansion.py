@@ -17,7 +17,7 @@ from fisherjax.core.engine.information import Information, Prepared
 from fisherjax.core.engine.job import Chunk
 from fisherjax.core.engine.passes import Arguments, Flags, Pass, counted
 from fisherjax.core.engine.values import gamma_rounding
-from fisherjax.core.runtime.arrays import Array, PyTree
+from fisherjax.core.runtime.arrays import PyTree
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import total_size
 
@@ -100,8 +100,8 @@ class Slopes(Pass):
     def _through(self, recursion: Recursion, arguments: Arguments, row: PyTree) -> jax.Array:
         (theta, consts, _), (data, weights), cut = arguments, row, self.cut
 
-        def inputs(moved: Array) -> Values:
-            direct = cut.direct_values(cut.share(jnp.asarray(moved), consts))
+        def inputs(moved: jax.Array) -> Values:
+            direct = cut.direct_values(cut.share(moved, consts))
             return [*direct, *cut.share(theta, consts).rest, *data]
 
         return Shooting(recursion, inputs, theta, -weights).gradient()

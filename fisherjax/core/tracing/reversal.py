@@ -57,11 +57,11 @@ def with_derivatives_of[Result](
             moving = [i for i, tangent in enumerate(tangents) if moves(tangent)]
 
             def moved(*values: jax.Array) -> Result:
-                return plain(structure.unflatten(replaced(primals, moving, values)))
+                return plain(jax.tree.unflatten(structure, replaced(primals, moving, values)))
 
             return jax.jvp(moved, [primals[i] for i in moving], [tangents[i] for i in moving])
 
-        wrapped = jax.custom_jvp(lambda *leaves: fast(structure.unflatten(leaves)))
+        wrapped = jax.custom_jvp(lambda *leaves: fast(jax.tree.unflatten(structure, leaves)))
         wrapped.defjvp(lenient(jvp), symbolic_zeros=True)
         return wrapped(*leaves)
 

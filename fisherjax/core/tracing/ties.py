@@ -23,7 +23,12 @@ _ON_BOUNDARY: dict[str, Callable[..., jax.Array]] = {
     **dict.fromkeys(("floor", "ceil", "convert_element_type"), lambda v: v == jnp.floor(v)),
     **dict.fromkeys(INCOMPLETE, lambda *at: reduce(or_, (v == 0 for v in at), at[-1] == 1)),
 }
-_EXTREMES = {"argmax": jnp.max, "reduce_max": jnp.max, "argmin": jnp.min, "reduce_min": jnp.min}
+_EXTREMES: dict[str, Callable[..., jax.Array]] = {
+    "argmax": jnp.max,
+    "reduce_max": jnp.max,
+    "argmin": jnp.min,
+    "reduce_min": jnp.min,
+}
 
 
 def ties(program: Program, suspects: Sequence[Op], bands: Sequence[Band]) -> Program:

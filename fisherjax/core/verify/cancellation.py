@@ -70,7 +70,7 @@ def _is_faint(order: int, theta: Array, information: Array) -> Flag:
 
 @jit(0, 1, brief=True)
 def _find_noise(likelihood: Likelihood, order: int, is_faint: Flag, *at: Any) -> Array:
-    none = np.zeros(likelihood.theta.size, bool)
+    none: Array = np.zeros(likelihood.theta.size, bool)
     return when(is_faint, lambda: _is_noise(likelihood, order, *at), none)
 
 

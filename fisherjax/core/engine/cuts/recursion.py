@@ -9,8 +9,8 @@ results plus λ · end is exact.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,8 @@ _FEW = 5  # parameters, up to which a triangle in forward mode is faster than re
 _IN_FLIGHT = 1 << 27  # numbers that reverse mode may store
 
 
-class _Segments(NamedTuple):
+@dataclass(frozen=True)
+class _Segments:
     """The steps in order, as (steps of a segment, ..., segments). The first begins with padding."""
 
     recursion: Recursion
@@ -114,7 +115,11 @@ class Shooting:
     """The value at `inputs(at + δ)`, times `weights`, as a function of δ near 0."""
 
     def __init__(
-        self, recursion: Recursion, inputs: Callable[[Array], Values], at: jax.Array, weights: Array
+        self,
+        recursion: Recursion,
+        inputs: Callable[[jax.Array], Values],
+        at: jax.Array,
+        weights: Array,
     ) -> None:
         self.recursion, self.segments, self.weights = recursion, _Segments(recursion), weights
         self.inputs, self.zero = lambda step: inputs(at + step), jnp.zeros_like(at)
@@ -131,7 +136,9 @@ class Shooting:
         """Returns it in reverse mode, for which the starts need not move."""
         p, k = self.zero.size, self.last_adjoint.size
         A, totals, _ = self._first_order(np.eye(p + k)[p:])
-        inside = partial(self._inside, self._adjoints(A, totals), np.zeros((len(A), k, p), A.dtype))
+        inside = partial(
+            self._inside, self._adjoints(A, totals), jnp.zeros((len(A), k, p), A.dtype)
+        )
         return self._direct_slope() + self._if_used(jax.grad(inside)(self.zero))
 
     def expansion(self) -> tuple[jax.Array, jax.Array]:
@@ -190,7 +197,7 @@ class Shooting:
         """Returns the derivatives of `_run` along (δ, c). The ends have segments first."""
         p, shape = self.zero.size, (self.segments.count, self.last_adjoint.size)
 
-        def along(direction: jax.Array) -> PyTree:
+        def along(direction: Array) -> PyTree:
             changes = jnp.broadcast_to(direction[p:], shape)
             at = self.zero, jnp.zeros_like(changes)
             if directions[:, :p].any():
@@ -209,7 +216,7 @@ class Shooting:
             reverse=True,
         )
 
-    def _inside(self, adjoints: PyTree, S: Array, step: jax.Array) -> jax.Array:
+    def _inside(self, adjoints: PyTree, S: jax.Array, step: jax.Array) -> jax.Array:
         """Returns a function with the curvature that the scan and its operands add."""
         ends, totals, _ = self._run(step, S @ step)
         return totals.sum() + adjoints[0] @ self._first_state(step) + jnp.vdot(adjoints[1], ends)
@@ -220,7 +227,7 @@ def _hessian(f: Callable[[jax.Array], jax.Array], at: jax.Array, most: int) -> j
     if at.size > _FEW:
         return over_basis(lambda v: jax.jvp(jax.grad(f), (at,), (v,))[1], at.size, at.dtype, most)
 
-    def along(a: jax.Array, b: jax.Array) -> jax.Array:
+    def along(a: Array, b: Array) -> jax.Array:
         return jax.jvp(lambda v: jax.jvp(f, (v,), (a,))[1], (at,), (b,))[1]
 
     units, upper = np.eye(at.size, dtype=at.dtype), np.triu_indices(at.size)
