@@ -28,6 +28,7 @@ def attempts(monkeypatch):
 @pytest.fixture
 def all_are_long(monkeypatch):
     monkeypatch.setattr(trace, "_LONG", 0)
+    monkeypatch.setattr(given, "_ROOM_AT_FIRST", 0)
 
 
 def hill(p, dose):

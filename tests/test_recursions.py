@@ -34,9 +34,9 @@ def kalman(p, y):
     def step(state, y):
         mean, P = state
         S, r = H @ P @ H.T + p[0], y - H @ mean
-        K = jnp.linalg.solve(S, H @ P).T
+        K = P @ H.T / S
         state = A @ (mean + K @ r), A @ (P - K @ S @ K.T) @ A.T + p[1] * jnp.eye(2)
-        return state, stats.multivariate_normal.logpdf(r, jnp.zeros(1), S)
+        return state, stats.norm.logpdf(r[0], 0, jnp.sqrt(S[0, 0]))
 
     return jax.lax.scan(step, (p[3] * jnp.ones(2), jnp.eye(2)), y)[1][2:]
 
@@ -160,3 +160,15 @@ def test_a_fit_that_approaches_by_gradients_ends_at_the_maximum(rng):
     slope = jax.jit(jax.grad(lambda p: loglik(p, y, X).sum()))(result.params)
     assert result._solution.objective.slopes and slope @ np.linalg.solve(H, slope) < 1e-18
     close(result.stderr(), np.diag(np.linalg.inv(H)) ** 0.5, 1e-7)
+
+
+@pytest.mark.parametrize("f", [jnp.linalg.inv, jnp.linalg.cholesky, jnp.linalg.slogdet])
+def test_a_step_that_calls_lapack_is_left_as_it_is(f):
+    def loglik(p, y):
+        def step(P, y):
+            return P / 2 + p * jnp.eye(3), y * jax.tree.leaves(f(P))[-1].sum()
+
+        return jax.lax.scan(step, jnp.eye(3), y)[1]
+
+    problem = bind(fj.joint(loglik), 0.5, Y, None, None, None)
+    assert not steps.recursion_of(cut_of(problem.likelihood))

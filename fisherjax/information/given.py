@@ -28,7 +28,8 @@ from fisherjax.errors import DataError, ModelError, ParameterError, listing
 from fisherjax.models.calling import contributions
 from fisherjax.models.model import Model, ModelLike, as_model
 
-_ROOM_IF_TRACED = 2000  # operations that hold constant terms. With more, XLA takes minutes
+# Operations that hold constant terms: with more, XLA takes seconds, and then minutes.
+_ROOM_AT_FIRST, _ROOM_IF_TRACED = 400, 2000
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,9 @@ class Given:
             # A stream may be read only once, and an integral passes over a node that is NaN.
             if self.feed or unseen or is_last_attempt():
                 return math.inf
-            return 0 if takes_shortcut() else math.inf if is_outermost() else _ROOM_IF_TRACED
+            if takes_shortcut():
+                return _ROOM_AT_FIRST
+            return math.inf if is_outermost() else _ROOM_IF_TRACED
 
         def traced(types: Types) -> tuple[Likelihood, list[Array]]:
             responses = skip + sum(i < data.responses for i in data.numeric)

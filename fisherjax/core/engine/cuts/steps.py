@@ -12,11 +12,17 @@ from fisherjax.core.runtime.internals import BODIES
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.jaxprs.flatten import carries_of, flatten
 from fisherjax.core.tracing.modes import Modes
+from fisherjax.core.tracing.primitives import LINEAR_SOLVES
 from fisherjax.core.tracing.program import Op, Program, Var, total_size
 
 _LONG = 2000  # steps, from which the faster pass repays its longer compilation
 _SMALL_STEP = 5000  # numbers in a step, beyond which starting a kernel costs little beside it
 _LARGEST_STATE = 64  # numbers, each of which takes a derivative of every segment
+# LAPACK takes each segment and each derivative in turn, which is slower than the plain scan.
+_FACTORINGS = {
+    *("cholesky", "lu", "qr", "geqrf", "eigh", "eig", "svd", "triangular_solve"),
+    *("eigenvalue_total", "slogdet", "slogdet_lu", "solve", *LINEAR_SOLVES),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +67,8 @@ def recursion_of(cut: Cut) -> Recursion | None:
         reached = body.active(sources)
         sources |= {var for var, fed in carries.items() if fed in reached}
     moving = [var for var in carries if var in sources]
+    if any(op.names & _FACTORINGS for op in body.ops):
+        return None
     is_small = total_work(body.ops) <= _SMALL_STEP and 0 < total_size(moving) <= _LARGEST_STATE
     if not is_small or any(var.dtype.kind == "c" for var in (*moving, *scan.outputs)):
         return None

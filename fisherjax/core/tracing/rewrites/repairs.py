@@ -106,10 +106,9 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
     rewritten = with_traces(with_zero_weights(rewritten, dtype), active)
     rewritten = rewritten.part(program.inputs, program.outputs)
-    if roles.room:
-        found = Singularities.of(rewritten, roles.parameters, roles.infinite)
-        rewritten = hold_constant_terms(rewritten, found, roles.data, roles.room)
-        rewritten = rewritten.part(program.inputs, program.outputs)
+    found = Singularities.of(rewritten, roles.parameters, roles.infinite)
+    rewritten = hold_constant_terms(rewritten, found, roles.data, roles.room)
+    rewritten = rewritten.part(program.inputs, program.outputs)
     return check_indices(rewritten, roles.data, roles.parameters, dtype)
 
 
