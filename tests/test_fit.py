@@ -358,3 +358,15 @@ def test_a_wide_regression_takes_two_hessians_of_all_its_rows(rng, monkeypatch):
     assert score @ cov @ score < 1e-16
     close(result.stderr(), np.diag(cov) ** 0.5, 1e-7)
     assert sum(term.job.order == 2 and term.rows.n == len(X) for term in passes) == 2
+
+
+@pytest.mark.thorough
+def test_separation_in_rows_that_the_sample_of_a_wide_regression_lacks(rng, monkeypatch):
+    monkeypatch.setattr(fold, "cores", lambda: 2)
+    X = rng.normal(size=(40_000, 40))
+    y, rare = rng.logistic(size=len(X)) < X[:, 0] / 3, [20_001, 20_002]
+    X[:, 1] = X[:, 0]
+    X[rare, 1], y[rare] = X[rare, 1] + 1, True
+    with pytest.warns(fj.DivergenceWarning):
+        result = fj.fit(lambda b, y, x: y * (x @ b) - jax.nn.softplus(x @ b), np.zeros(40), y, X)
+    assert result.diverged == ["theta[0]", "theta[1]"]

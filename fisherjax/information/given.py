@@ -17,7 +17,7 @@ from fisherjax.core.inputs.data import Data, read, read_weights
 from fisherjax.core.inputs.parameters import Layout, Subset, ravel
 from fisherjax.core.inputs.streams import Feed, Stream
 from fisherjax.core.runtime.arrays import Array, PyTree
-from fisherjax.core.runtime.attempts import is_last_attempt, takes_shortcut
+from fisherjax.core.runtime.attempts import is_last_attempt, may_take_shortcut, note_shortcut
 from fisherjax.core.runtime.internals import is_outermost
 from fisherjax.core.runtime.precision import require_fitting, working_dtype
 from fisherjax.core.tracing.booleans import Types, with_booleans
@@ -103,7 +103,7 @@ class Given:
             # A stream may be read only once, and an integral passes over a node that is NaN.
             if self.feed or unseen or is_last_attempt():
                 return math.inf
-            if takes_shortcut():
+            if may_take_shortcut():
                 return _ROOM_AT_FIRST
             return math.inf if is_outermost() else _ROOM_IF_TRACED
 
@@ -114,6 +114,8 @@ class Given:
             return trace(flat, vector, types, responses, owners, known, room)
 
         likelihood, consts, _ = with_booleans(traced, [*unseen, *self.row_types], working)
+        if not likelihood.is_held:
+            note_shortcut()
         used = [i - skip for i in likelihood.read if i >= skip]
         columns = [leaves[i][None] if self.joint else leaves[i] for i in used]
         labels = tuple(data.labels[data.numeric[i]] for i in used)

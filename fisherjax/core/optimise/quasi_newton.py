@@ -13,7 +13,13 @@ from fisherjax.core.optimise.box import Box
 from fisherjax.core.optimise.objective import Effort, Expand, Expansion, observation_size
 from fisherjax.core.optimise.outcome import Outcome, Status, unevaluated
 from fisherjax.core.optimise.step import natural_units, resolution
-from fisherjax.core.optimise.tolerances import SUFFICIENT_DECREASE, SUM_POWER, epsilon, is_unbounded
+from fisherjax.core.optimise.tolerances import (
+    DEFINITE_POWER,
+    SUFFICIENT_DECREASE,
+    SUM_POWER,
+    epsilon,
+    is_unbounded,
+)
 from fisherjax.core.runtime.arrays import Array, namespace
 from fisherjax.core.runtime.control import either, loop, when
 
@@ -64,8 +70,13 @@ def quasi_newton(expand: Expand, start: Array, box: Box, effort: Effort) -> Outc
 def approach(slopes: Expand, guide: Expansion, start: Array, box: Box, effort: Effort) -> Outcome:
     """Returns a point from which Newton's method needs two steps, if the outcome is `converged`.
 
-    It runs on the host, and takes its first step by the matrix of `guide`.
+    It runs on the host, and takes its first step by the matrix of `guide`. If that is singular, as
+    when a sample lacks a rare kind of row, the step could land where a slope has died away.
     """
+    free, units = box.lo < box.hi, natural_units(guide)
+    scaled = np.nan_to_num(guide.matrix / units / units[:, None])[np.ix_(free, free)]
+    if not free.any() or abs(np.linalg.eigvalsh(scaled)).min() < epsilon(start) ** DEFINITE_POWER:
+        return unevaluated(start)
     matrix, steps = positive_matrix(guide), min(effort.steps, _APPROACH_STEPS)
     effort = effort._replace(enough=_NEAR, steps=steps)
     return _run(lambda theta: slopes(theta)._replace(matrix=matrix), start, box, effort)

@@ -73,17 +73,21 @@ def is_left_for_later(is_needed: Flag) -> bool:
     return True
 
 
-def takes_shortcut() -> bool:
+def may_take_shortcut() -> bool:
     """Whether the caller may skip a repair whose absence can only lead to NaN or to a refusal."""
+    return _current(_CALL) is not None
+
+
+def note_shortcut() -> None:
+    """Says that such a repair was skipped, so that a failure calls for another attempt."""
     if call := _current(_CALL):
         call.flags.append(True)
-    return call is not None
 
 
 def with_shortcuts[**Arguments, Result](
     f: Callable[Arguments, Result],
 ) -> Callable[Arguments, Result]:
-    """Returns `f`, which is tried first with `takes_shortcut`, and without it if that fails."""
+    """Returns `f`, which is tried first with shortcuts, and without them if that fails."""
 
     @wraps(f)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

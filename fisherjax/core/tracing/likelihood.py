@@ -32,6 +32,7 @@ class Likelihood:
     read: tuple[int, ...]  # where `data` stand among all the leaves
     responses: tuple[Var, ...]  # those of `data` that belong to y
     extras: tuple[Var, ...] = ()  # further results of the trace, such as the ends of a support
+    is_held: bool = True  # False if a term that the data make constant may have NaN derivatives
 
     @property
     def value(self) -> Var:

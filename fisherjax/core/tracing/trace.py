@@ -25,6 +25,7 @@ from fisherjax.core.tracing.jaxprs.fingerprints import fingerprint, float_litera
 from fisherjax.core.tracing.jaxprs.flatten import flatten
 from fisherjax.core.tracing.likelihood import Likelihood
 from fisherjax.core.tracing.program import Program
+from fisherjax.core.tracing.rewrites.constant_terms import NoRoom
 from fisherjax.core.tracing.rewrites.repairs import Roles, repair
 from fisherjax.core.tracing.rewrites.single_precision import has_steps
 
@@ -164,12 +165,24 @@ def _analyse(
     read = tuple(i for i in range(leaves) if rest[i] in used)
     data, consts, extras = tuple(rest[i] for i in read), tuple(rest[leaves:]), program.outputs[1:]
     program = program.part((theta, *data, *consts), program.outputs)
+    is_held = True
     if origins is not None:
         pairs = list(zip(rest, origins, strict=True))
         infinite = [var for var, origin in pairs if origin.infinite]
         narrow = {var: origin.narrow for var, origin in pairs if origin.narrow is not None}
-        program = repair(program, Roles([theta], data, infinite, narrow, room), theta.dtype)
+        roles = Roles([theta], data, infinite, narrow, room)
+        try:
+            program = repair(program, roles, theta.dtype)
+        except NoRoom:
+            program, is_held = repair(program, roles._replace(room=None), theta.dtype), False
     ys = tuple(rest[i] for i in read if i < responses)
     return Likelihood(
-        replace(program, outputs=program.outputs[:1]), theta, data, consts, read, ys, extras
+        replace(program, outputs=program.outputs[:1]),
+        theta,
+        data,
+        consts,
+        read,
+        ys,
+        extras,
+        is_held,
     )

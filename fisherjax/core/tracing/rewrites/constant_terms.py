@@ -32,12 +32,17 @@ _SCALINGS = "mul", "div", "convert_element_type"
 _RECIPROCAL_ROOTS = {"sqrt": 2, "cbrt": 3}
 
 
+class NoRoom(Exception):
+    """The function with its constant terms held would take too long to compile."""
+
+
 def hold_constant_terms(
     program: Program, found: Singularities, data: Iterable[Var], room: float
 ) -> Program:
     """Returns the same function, with derivatives of 0 where the data make a term constant.
 
-    If that takes more operations than there is `room` for, those derivatives stay NaN.
+    Raises:
+        NoRoom: If that adds more operations than there is `room` for.
     """
     if not (singular := set(filter(found.is_singular, program.ops))):
         return program
@@ -49,7 +54,7 @@ def hold_constant_terms(
         else:
             writer.ops.append(op)
         if len(writer.ops) > len(program.ops) + room:
-            return program
+            raise NoRoom
     return replace(program, ops=tuple(writer.ops))
 
 

@@ -44,7 +44,7 @@ class Roles(NamedTuple):
     data: Sequence[Var] = ()
     infinite: Sequence[Var] = ()  # which may hold an inf
     narrow: Mapping[Var, np.dtype] = MappingProxyType({})  # their types before they were widened
-    room: float = math.inf  # operations that may be added to hold constant terms
+    room: float | None = math.inf  # for operations that hold constant terms. None holds none
 
 
 def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = False) -> Program:
@@ -106,9 +106,10 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     rewritten = dataclasses.replace(program, ops=tuple(map(repaired, program.ops)))
     rewritten = with_traces(with_zero_weights(rewritten, dtype), active)
     rewritten = rewritten.part(program.inputs, program.outputs)
-    found = Singularities.of(rewritten, roles.parameters, roles.infinite)
-    rewritten = hold_constant_terms(rewritten, found, roles.data, roles.room)
-    rewritten = rewritten.part(program.inputs, program.outputs)
+    if roles.room is not None:
+        found = Singularities.of(rewritten, roles.parameters, roles.infinite)
+        rewritten = hold_constant_terms(rewritten, found, roles.data, roles.room)
+        rewritten = rewritten.part(program.inputs, program.outputs)
     return check_indices(rewritten, roles.data, roles.parameters, dtype)
 
 
