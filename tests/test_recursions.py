@@ -172,3 +172,20 @@ def test_a_step_that_calls_lapack_is_left_as_it_is(f):
 
     problem = bind(fj.joint(loglik), 0.5, Y, None, None, None)
     assert not steps.recursion_of(cut_of(problem.likelihood))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("steps", [10, 47])
+def test_a_state_that_cannot_be_reached_yet(steps):
+    P, first = np.array([[0.9, 0.1, 0], [0.1, 0.8, 0.1], [0, 0.2, 0.8]]), np.array([1.0, 0, 0])
+
+    def loglik(means, y, floor=0):
+        moves, emissions = jnp.log(P + floor), stats.norm.logpdf(y[:, None], means)
+
+        def step(belief, emission):
+            return logsumexp(belief[:, None] + moves, axis=0) + emission, None
+
+        return logsumexp(jax.lax.scan(step, jnp.log(first + floor), emissions)[0])
+
+    want = -jax.jit(jax.hessian(loglik))(AT[:3], Y[:steps], 1e-100)
+    close(fj.observed(fj.joint(loglik), AT[:3], Y[:steps]).matrix, want)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fisherjax.core.runtime.internals import LOGSUMEXP
 from fisherjax.core.tracing.branches import guard
 from fisherjax.core.tracing.jaxprs.flatten import rewrite_bodies
 from fisherjax.core.tracing.jaxprs.hidden_bands import with_hidden_bands
@@ -56,6 +57,8 @@ def repair(program: Program, roles: Roles, dtype: np.dtype, in_loop: bool = Fals
     # A gradient in the design reaches the other inputs of a loop.
     active = program.active(program.inputs if in_loop else roles.parameters)
     infinite = program.downstream(roles.infinite)
+    if any(LOGSUMEXP in op.contains for op in program.ops):  # as for the log of a probability of 0
+        infinite |= Singularities.of(program, roles.parameters, roles.infinite).infinite
     residuals = moving & tainted
     age = {var: i for i, var in enumerate([*program.inputs, *program.producer])}
 

@@ -130,7 +130,8 @@ class Singularities:
             operands
         ):
             return False
-        return op.outputs[0] in self.absorbed or op.name in _BOUNDED | {"pow"}
+        # In a loop, it may be the next step that absorbs an empty `logsumexp`.
+        return op.outputs[0] in self.absorbed or op.name in _BOUNDED | {"pow", LOGSUMEXP}
 
 
 def is_relu(op: Op) -> bool:
