@@ -105,8 +105,37 @@ def unselected(p, y):
     return jnp.where(p[0] > 1, garch(-p, y).sum(), -jnp.sum((p * y[:4]) ** 2))
 
 
+@jax.custom_jvp
+def sine(v):
+    return jnp.sin(jax.lax.stop_gradient(v))
+
+
+sine.defjvps(lambda change, _, v: jnp.cos(v) * change)
+
+
+def with_a_rule(p, y):
+    return sine(garch(p, y))
+
+
+def special(p, y):
+    z = garch(p, y) / 9
+    return jax.nn.log_sigmoid(z) + stats.norm.logcdf(z) * jnp.sinc(z) + jax.nn.relu(z + 0.2) ** 3
+
+
 PLAIN = {with_gaps: with_safe_gaps, unselected: lambda p, y: -jnp.sum((p * y[:4]) ** 2)}
-MODELS = [garch, kalman, markov, left_to_right, backward, counted, two_scans, with_gaps, unselected]
+MODELS = [
+    garch,
+    kalman,
+    markov,
+    left_to_right,
+    backward,
+    counted,
+    two_scans,
+    with_gaps,
+    unselected,
+    with_a_rule,
+    special,
+]
 AT = np.array([0.3, 0.2, 0.6, 0.4, 0.1, -0.2])
 
 
@@ -115,7 +144,7 @@ AT = np.array([0.3, 0.2, 0.6, 0.4, 0.1, -0.2])
 def test_derivatives_in_segments(loglik):
     p, total = AT[: 6 if loglik is markov else 4], lambda p: PLAIN.get(loglik, loglik)(p, Y).sum()
     problem = bind(fj.joint(loglik), p, Y, None, None, None)
-    assert steps.recursion_of(cut_of(problem.likelihood))
+    assert steps.recursion_of(cut_of(problem.likelihood), True)
     close(fj.observed(fj.joint(loglik), p, Y).matrix, -jax.jit(jax.hessian(total))(p), 1e-11)
     close(problem.fold(Slopes(problem.likelihood, 1))[3:], -jax.jit(jax.grad(total))(p), 1e-11)
 
@@ -171,7 +200,7 @@ def test_a_step_that_calls_lapack_is_left_as_it_is(f):
         return jax.lax.scan(step, jnp.eye(3), y)[1]
 
     problem = bind(fj.joint(loglik), 0.5, Y, None, None, None)
-    assert not steps.recursion_of(cut_of(problem.likelihood))
+    assert not steps.recursion_of(cut_of(problem.likelihood), True)
 
 
 @pytest.mark.thorough
@@ -189,3 +218,24 @@ def test_a_state_that_cannot_be_reached_yet(steps):
 
     want = -jax.jit(jax.hessian(loglik))(AT[:3], Y[:steps], 1e-100)
     close(fj.observed(fj.joint(loglik), AT[:3], Y[:steps]).matrix, want)
+
+
+def test_a_scan_that_serves_all_rows_or_draws_is_left_as_it_is():
+    def shared(p, y, t):
+        return -((y - jax.lax.scan(lambda c, _: (c * p[0] + p[1], c), 1.0, length=2000)[1][t]) ** 2)
+
+    def drawn(p, y):
+        keys = jax.random.split(jax.random.key(0), 30)
+        return y * jax.lax.scan(lambda c, k: (c * p[0] + jax.random.normal(k), c), p[1], keys)[0]
+
+    for loglik, x, is_one_row in (shared, np.arange(47), False), (drawn, None, True):
+        problem = bind(loglik, AT[:2], Y, x, None, None)
+        assert not steps.recursion_of(cut_of(problem.likelihood), is_one_row)
+
+
+def test_a_state_that_a_numpy_number_widens():
+    def loglik(p, y):
+        return jax.lax.scan(lambda c, y: (p * c + y * np.sqrt(2), c), y[0], y)[1]
+
+    with pytest.raises(fj.ModelError, match="NumPy number"):
+        fj.observed(fj.joint(loglik), 0.5, Y, dtype=np.float32)

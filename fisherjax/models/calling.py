@@ -20,7 +20,7 @@ def attempt(role: str, usage: str, fn: Callable[..., Any], *arguments: PyTree) -
     except FisherError:
         raise
     except Exception as error:
-        said = str(error).partition("\n")[0].rstrip(".")
+        said = str(error).partition("\n")[0].rstrip(".:")
         raise ModelError(
             f"The {role} raised {type(error).__name__}: {said}. {_advice(error, usage)}"
         ) from error
@@ -69,6 +69,11 @@ def _advice(error: Exception, usage: str) -> str:
         return (
             "An array was indexed by name. With a support, y is one number: move the other columns "
             "of y to x, and write censoring as an atom. A y of several parts needs a sampler."
+        )
+    if "carry" in str(error) and "float32" in str(error) and "float64" in str(error):
+        return (
+            "A loop's state changes between float32 and float64. A NumPy number such as "
+            "np.sqrt(2) widens it: write float(...) around it, or cast the state with astype."
         )
     if "OrderedDict" in str(error):
         return "A data frame arrives as a dict of columns: `x @ beta` needs frame.to_numpy()."

@@ -86,7 +86,7 @@ class Slopes(Pass):
             values = over_rows(lambda row: self.likelihood.near(theta, row, consts)(moved))(data)
             return -jnp.sum(weights * values), weights * values
 
-        if recursion := recursion_of(self.cut):
+        if recursion := recursion_of(self.cut, len(weights) == 1):
             slope = partial(self._through, recursion, arguments)
             gradient, terms = jax.lax.map(slope, (data, weights)).sum(axis=0), loss(theta)[1]
         else:

@@ -93,7 +93,7 @@ class Information(Pass):
             return outer_products(self.cut, self.modes, local, self._bordered), flags
         shape, bordered = self._shape(alone=False), self._bordered
         plain = partial(minus_hessians, self.cut, self.modes, shape=shape, bordered=bordered)
-        if (recursion := recursion_of(self.cut)) is None:
+        if (recursion := recursion_of(self.cut, len(local.weights) == 1)) is None:
             return plain(local), flags
         # That is exact to second order only, so any further derivative takes the plain way.
         fast = partial(through_recursion, self.cut, recursion, bordered=bordered)

@@ -99,7 +99,7 @@ def _objective(task: Task, exact: Sum, rough: Term | None, on_host: bool) -> Obj
     is_piecewise = any(switches(problem.likelihood) for problem in problems)
     needs_barrier = not task.no_hessian and (on_host or has_open_edges(data.likelihood))
     barriers = [term for problem in problems if needs_barrier and (term := barrier_term(problem))]
-    is_long = (rough and rough.factor > 1) or recursion_of(cut_of(data.likelihood))
+    is_long = (rough and rough.factor > 1) or recursion_of(cut_of(data.likelihood), data.joint)
     by_slopes = on_host and is_long and not task.no_hessian and gradient_is_cheap(data.likelihood)
     by_slopes = by_slopes and all(each.likelihood.modes(1).reverse for each in problems)
     return Objective(

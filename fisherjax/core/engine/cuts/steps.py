@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import jax
+import numpy as np
 
 from fisherjax.core.engine.cuts.cut import Cut
 from fisherjax.core.engine.cuts.entrywise import acts_on_entries, for_one_entry
 from fisherjax.core.engine.cuts.taps import total_work
-from fisherjax.core.runtime.internals import BODIES
+from fisherjax.core.runtime.internals import BODIES, RULED_BODY
 from fisherjax.core.tracing.branches import guard
-from fisherjax.core.tracing.jaxprs.flatten import carries_of, flatten
+from fisherjax.core.tracing.jaxprs.flatten import carries_of, flatten, is_sealed
 from fisherjax.core.tracing.modes import Modes
 from fisherjax.core.tracing.primitives import LINEAR_SOLVES
 from fisherjax.core.tracing.program import Op, Program, Var, total_size
@@ -51,14 +52,18 @@ class Recursion:
 
 
 @lru_cache(maxsize=128)
-def recursion_of(cut: Cut) -> Recursion | None:
+def recursion_of(cut: Cut, is_one_row: bool) -> Recursion | None:
     """Returns the longest scan through which the parameters reach a row's value, if it gains."""
     likelihood = cut.likelihood
     program = likelihood.program.part((*cut.direct, *cut.rest), [likelihood.value])
     active = program.active(cut.direct)
     scans = [op for op in program.ops if op.name == "scan" and not active.isdisjoint(op.inputs)]
+    # One that serves several rows would be differentiated again for each.
+    scans = [op for op in scans if is_one_row or op.outputs[0] in likelihood.per_row]
     scan = max(scans, key=lambda op: op.work, default=None)
     if cut.etas or scan is None or scan.params["length"] < _LONG or likelihood.modes(2) != Modes():
+        return None
+    if not all(map(_is_plain, (*scan.inputs, *scan.outputs))):
         return None
     body = flatten(scan.params[BODIES["scan"]], likelihood.theta.dtype)
     carries = carries_of(body, scan.inputs, scan.outputs)
@@ -70,11 +75,16 @@ def recursion_of(cut: Cut) -> Recursion | None:
     if any(op.names & _FACTORINGS for op in body.ops):
         return None
     is_small = total_work(body.ops) <= _SMALL_STEP and 0 < total_size(moving) <= _LARGEST_STATE
-    if not is_small or any(var.dtype.kind == "c" for var in (*moving, *scan.outputs)):
+    if not is_small:
         return None
     first = body.inputs.index(next(iter(carries)))
     places = tuple(i for i, var in enumerate(carries) if var in sources)
     return _around(program, active, scan, body, slice(first, first + len(carries)), places)
+
+
+def _is_plain(var: Var) -> bool:
+    """Whether it holds some real numbers, and so no complex ones and no random keys."""
+    return isinstance(var.dtype, np.dtype) and var.dtype.kind != "c" and var.size > 0
 
 
 def _around(
@@ -146,7 +156,8 @@ def _entrywise_around(
         )
         is_ready = all(var in known or var not in later for var in op.inputs)
         moves = not active.isdisjoint(op.inputs) or not known.isdisjoint(op.inputs)
-        if is_along and is_ready and moves and acts_on_entries(op, dtype):
+        has_own_rule = RULED_BODY in op.params and is_sealed(op)  # which one entry would lose
+        if is_along and is_ready and moves and not has_own_rule and acts_on_entries(op, dtype):
             found.add(op)
             known.update(op.outputs)
     return found
