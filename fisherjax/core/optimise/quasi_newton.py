@@ -73,7 +73,7 @@ def approach(slopes: Expand, guide: Expansion, start: Array, box: Box, effort: E
     It runs on the host, and takes its first step by the matrix of `guide`. If that is singular, as
     when a sample lacks a rare kind of row, the step could land where a slope has died away.
     """
-    free, units = box.lo < box.hi, natural_units(guide)
+    free, units = np.asarray(box.lo < box.hi), natural_units(guide)
     scaled = np.nan_to_num(guide.matrix / units / units[:, None])[np.ix_(free, free)]
     if not free.any() or abs(np.linalg.eigvalsh(scaled)).min() < epsilon(start) ** DEFINITE_POWER:
         return unevaluated(start)
