@@ -81,7 +81,7 @@ def held_fit(
     start = np.clip(start, *box)
     box = box.holding(np.isin(np.arange(len(start)), index), start)
     effort = solution.effort._replace(enough=held_tolerance(start), restarts=0)
-    return minimise(replace(solution.objective, rough=None), start, box, effort, watch)
+    return minimise(replace(solution.objective, rough=None, slopes=None), start, box, effort, watch)
 
 
 class _ProfilePoint(NamedTuple):

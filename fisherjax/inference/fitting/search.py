@@ -99,9 +99,13 @@ def _objective(task: Task, exact: Sum, rough: Term | None, on_host: bool) -> Obj
     is_piecewise = any(switches(problem.likelihood) for problem in problems)
     needs_barrier = not task.no_hessian and (on_host or has_open_edges(data.likelihood))
     barriers = [term for problem in problems if needs_barrier and (term := barrier_term(problem))]
-    is_long = (rough and rough.factor > 1) or recursion_of(cut_of(data.likelihood), data.joint)
-    by_slopes = on_host and is_long and not task.no_hessian and gradient_is_cheap(data.likelihood)
-    by_slopes = by_slopes and all(each.likelihood.modes(1).reverse for each in problems)
+    by_slopes = (
+        on_host
+        and not task.no_hessian
+        and gradient_is_cheap(data.likelihood)
+        and all(each.likelihood.modes(1).reverse for each in problems)
+        and ((rough and rough.factor > 1) or recursion_of(cut_of(data.likelihood), data.joint))
+    )
     return Objective(
         second=None if task.no_hessian else exact,
         first=task.expansion(1) if task.no_hessian or is_piecewise else None,
